@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROTO := gpuslice_shared/v1/placer.proto
+STUBS_OUT ?= shared
+
+.PHONY: demo test lint stubs check-stubs bench constraints
+
+demo: $(VENV)/.product
+	$(BIN)/gpuslice demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+stubs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ishared shared/$(PROTO) \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(STUBS_OUT))
+
+check-stubs: $(VENV)/.dev
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s stubs STUBS_OUT="$$fresh" && \
+		for file in "$$fresh"/$(dir $(PROTO))*; do cmp "$$file" shared/$(dir $(PROTO))$$(basename "$$file") || \
+		{ echo "The gRPC stubs are out of date: run make stubs."; exit 1; }; done
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.overhead
+
+constraints: $(VENV)/.dev
+	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@ $(VENV)/.product

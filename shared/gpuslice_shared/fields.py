@@ -1,0 +1,108 @@
+"""The base model and field types for everything that people write: requests, configs and fleet files."""
+
+import re
+from decimal import Decimal
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
+
+from gpuslice_shared.errors import BadInput
+from gpuslice_shared.units import parse_duration, parse_size
+
+Mode = Literal["timeslice", "mps", "mig", "exclusive"]
+MODES: tuple[Mode, ...] = ("timeslice", "mps", "mig", "exclusive")  # weakest isolation first
+SliceLength = Literal["short", "medium", "long"]
+_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+T = TypeVar("T")
+
+
+def host_name(text: str) -> str:
+    if not _HOST_NAME.fullmatch(text):
+        raise BadInput(f"{text!r} is not a host name; use letters, digits and . _ -, and do not begin with . or -")
+    return text
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise BadInput(f"{text!r} holds a control character")
+    return text
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def millicores(cpus: float) -> int:
+    return int(Decimal(repr(cpus)) * 1000 + Decimal("0.999999"))
+
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Text = Annotated[str, Field(max_length=256), AfterValidator(_printable)]
+Name = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_printable)]
+HostName = Annotated[str, AfterValidator(host_name)]
+Labels = Annotated[dict[Name, Text], Field(max_length=64)]
+Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Cpus = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
+Size = Annotated[int, Field(le=2**31 - 1), BeforeValidator(parse_size), PlainSerializer(lambda mib: f"{mib}MiB")]
+Duration = Annotated[
+    float,
+    Field(gt=0, le=10**9),
+    BeforeValidator(parse_duration),
+    PlainSerializer(lambda seconds: f"{Decimal(repr(seconds)):f}s"),
+]
+
+
+class Written(BaseModel):
+    """Refuses keys that it does not know, and takes an empty value as a key left out."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls.__pydantic_fields__
+        for key in data.keys() - known.keys():
+            close = get_close_matches(str(key), known, 1)
+            raise KeyProblem(str(key), "no such field" + (f"; did you mean {close[0]}?" if close else ""))
+        return {key: value for key, value in data.items() if value is not None} if None in data.values() else data
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise BadInput(first_problem(error)[1]) from None
+
+
+class KeyProblem(ValueError):
+    """Lets a rule about a whole model name the key at fault."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def first_problem(error: ValidationError) -> tuple[tuple[str | int, ...], str]:
+    """Where the first problem lies, and one sentence that names the field."""
+    problem = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error")
+    location = problem["loc"] + ((cause.key,) if isinstance(cause, KeyProblem) else ())
+    message = str(cause or problem["msg"]).replace("Input should", "must").replace("Field required", "is required")
+    if problem["type"] in ("model_type", "dict_type"):
+        message = "must be a mapping of keys to values"
+    elif problem["type"] == "tuple_type":
+        message = "must be a list"
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
+    return location, f"{field.lstrip('.')}: {message}" if field else message

@@ -1,0 +1,44 @@
+"""Loads files into models, and writes files so that a crash leaves the old content or the new."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import IO, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gpuslice_shared.errors import BadInput, Error
+from gpuslice_shared.fields import first_problem
+from gpuslice_shared.yamlfile import line_of, read_mapping
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def load(model: type[M], path: Path) -> M:
+    try:
+        return model.model_validate(read_mapping(path))
+    except ValidationError as error:
+        location, sentence = first_problem(error)
+        raise BadInput(f"{path}:{line_of(path, location)}: {sentence}") from None
+
+
+def write_private(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace the file at once, with mode 0600. Only a durable write is sure to outlive a power cut."""
+    draft = path.with_name(path.name + ".new")
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+        file.write(text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def lock(path: Path, holder: str) -> IO[str]:
+    """Hold the file's lock until the result is closed or the process ends."""
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Error(f"another {holder} is using {path.parent}") from None
+    return file

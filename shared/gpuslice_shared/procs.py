@@ -1,0 +1,58 @@
+"""Processes, as /proc shows them."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Proc(NamedTuple):
+    """With its start, in ticks since boot, a pid names one process even after the number is reused."""
+
+    pid: int
+    start: int
+
+    def alive(self) -> bool:
+        return find(self.pid) == self
+
+    def signal(self, number: int) -> None:
+        if self.alive():
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def with_parent(pid: int) -> tuple[Proc, int] | None:
+    """The process and its parent's pid. None once it has exited, reaped or not."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    # A main thread that exits before the others shows as a zombie while they run on.
+    if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Proc(pid, int(fields[19])), int(fields[1])
+
+
+def find(pid: int) -> Proc | None:
+    found = with_parent(pid)
+    return found[0] if found else None
+
+
+def everyone() -> dict[int, tuple[Proc, int]]:
+    pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdecimal())
+    return {pid: found for pid in pids if (found := with_parent(pid))}
+
+
+def uid_of(pid: int) -> int | None:
+    fields = _read(pid, "status").partition(b"\nUid:")[2].split(maxsplit=1)
+    return int(fields[0]) if fields else None
+
+
+def variable(pid: int, name: str) -> str | None:
+    """From the environment that the process started with."""
+    _, found, rest = (b"\0" + _read(pid, "environ")).partition(f"\0{name}=".encode())
+    return os.fsdecode(rest.partition(b"\0")[0]) if found else None

@@ -1,0 +1,46 @@
+"""What both ends of the gRPC API agree on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from gpuslice_shared.errors import BadInput, Blocked, Conflict, Denied, Error, NotFound, Unavailable
+
+_CODES: dict[type[Error], grpc.StatusCode] = {
+    BadInput: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFound: grpc.StatusCode.NOT_FOUND,
+    Conflict: grpc.StatusCode.ALREADY_EXISTS,
+    Denied: grpc.StatusCode.PERMISSION_DENIED,
+    Blocked: grpc.StatusCode.FAILED_PRECONDITION,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items()} | {
+    grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Unavailable,
+    grpc.StatusCode.CANCELLED: Unavailable,
+}
+
+
+def status_of(error: Error) -> grpc.StatusCode:
+    return _CODES.get(type(error), grpc.StatusCode.INTERNAL)
+
+
+def error_for(code: grpc.StatusCode) -> type[Error]:
+    return _ERRORS.get(code, Error)
+
+
+def fields_of(message: Message) -> dict[str, Any]:
+    """The fields that are set, as plain Python values."""
+    return {field.name: _plain(value) for field, value in message.ListFields()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Message):
+        return fields_of(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in sorted(value)}
+    return [_plain(item) for item in value]

@@ -1,0 +1,1 @@
+"""The gRPC API, package gpuslice.v1. `make stubs` generates the modules from placer.proto."""

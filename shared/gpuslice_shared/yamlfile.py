@@ -1,0 +1,59 @@
+"""Reads YAML files. Free of pydantic, because `gpuslice run` reads one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
+
+from gpuslice_shared.errors import BadInput
+
+
+class _TextConstructor(SafeConstructor):
+    """Leaves scalars as typed, so that a label 1.10 or a host 007 keeps its spelling. Models convert the rest."""
+
+
+for _tag in ("int", "float", "bool", "timestamp"):
+    _TextConstructor.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_scalar)
+
+
+def _parser() -> YAML:
+    parser = YAML(typ="safe", pure=True)
+    parser.Constructor = _TextConstructor
+    return parser
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        content = _parser().load(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        if mark is None:
+            raise BadInput(f"{path}: this is not UTF-8 text ({str(error).splitlines()[0]})") from None
+        # A doubled key's message goes on to quote both values, which may be secrets.
+        problem = str(getattr(error, "problem", "")).partition(" with value")[0]
+        raise BadInput(f"{path}:{mark.line + 1}: {problem}") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{path}: expected lines of `key: value`" + (", but it is empty" if content is None else ""))
+    return content
+
+
+def line_of(path: Path, location: Sequence[str | int]) -> int:
+    """The line of the deepest part of `location` that the file has."""
+    node = _parser().compose(path.read_bytes())
+    line: int = node.start_mark.line
+    for step in location:
+        if isinstance(node, MappingNode):
+            children = {key.value: (key, value) for key, value in node.value}
+        elif isinstance(node, SequenceNode):
+            children = {index: (item, item) for index, item in enumerate(node.value)}
+        else:
+            break
+        if step in children:
+            key, node = children[step]
+            line = key.start_mark.line
+    return line + 1
