@@ -1,0 +1,119 @@
+"""The gRPC service: messages in and out, and errors as status codes."""
+
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from functools import wraps
+from typing import Any, TypeVar
+
+import grpc
+
+from gpuslice_placer.admin import Admin
+from gpuslice_placer.auth import Tokens, require_admin
+from gpuslice_placer.config import Token
+from gpuslice_placer.feed import Feed, snapshot
+from gpuslice_placer.ledger import Ledger
+from gpuslice_placer.metrics import Metrics
+from gpuslice_placer.service import Service
+from gpuslice_shared.errors import BadInput, Error
+from gpuslice_shared.request import Request
+from gpuslice_shared.rpc import fields_of, status_of
+from gpuslice_shared.v1 import placer_pb2 as pb
+
+Context = grpc.aio.ServicerContext[Any, Any]
+In = TypeVar("In")
+Out = TypeVar("Out")
+DEFAULT_LIST_LIMIT = 100
+
+
+def _call(
+    method: Callable[["Api", In, Token], Awaitable[Out]],
+) -> Callable[["Api", In, Context], Coroutine[Any, Any, Out]]:
+    @wraps(method)
+    async def handle(api: "Api", message: In, context: Context) -> Out:
+        began = time.perf_counter()
+        caller = api.tokens.caller(context.invocation_metadata())
+        assert caller, "the interceptor admits only known tokens"
+        try:
+            return await method(api, message, caller)
+        except Error as error:
+            await context.abort(status_of(error), str(error))
+        finally:
+            api.metrics.calls.labels(method.__name__).observe(time.perf_counter() - began)
+
+    return handle
+
+
+def _patience(message: pb.WaitRequest | pb.ReleaseRequest) -> float | None:
+    if not message.HasField("timeout_seconds"):
+        return None
+    if not 0 <= message.timeout_seconds < math.inf:
+        raise BadInput("timeout_seconds: must be zero or more")
+    return message.timeout_seconds
+
+
+class Api:
+    def __init__(self, ledger: Ledger, feed: Feed, admin: Admin, tokens: Tokens, metrics: Metrics) -> None:
+        self._ledger, self._feed, self._admin = ledger, feed, admin
+        self._service = Service(ledger, feed)
+        self.tokens, self.metrics = tokens, metrics
+
+    @_call
+    async def Acquire(self, message: pb.AcquireRequest, caller: Token) -> pb.Grant:
+        request = Request.parse(fields_of(message.request))
+        return pb.Grant(**self._service.view(await self._service.acquire(caller, request, dry_run=message.dry_run)))
+
+    @_call
+    async def Wait(self, message: pb.WaitRequest, caller: Token) -> pb.Grant:
+        return pb.Grant(**self._service.view(await self._service.wait(message.name, _patience(message))))
+
+    @_call
+    async def Renew(self, message: pb.GrantRef, caller: Token) -> pb.Grant:
+        return pb.Grant(**self._service.view(await self._service.renew(caller, message.name)))
+
+    @_call
+    async def Release(self, message: pb.ReleaseRequest, caller: Token) -> pb.Grant:
+        return pb.Grant(**self._service.view(await self._service.release(caller, message.name, _patience(message))))
+
+    @_call
+    async def Get(self, message: pb.GrantRef, caller: Token) -> pb.Grant:
+        return pb.Grant(**self._service.view(await self._service.get(message.name)))
+
+    @_call
+    async def Explain(self, message: pb.GrantRef, caller: Token) -> pb.Explanation:
+        return pb.Explanation(**await self._service.explain(message.name))
+
+    @_call
+    async def List(self, message: pb.ListRequest, caller: Token) -> pb.ListResponse:
+        limit = message.limit if message.HasField("limit") else DEFAULT_LIST_LIMIT
+        states = [state.lower() for state in message.states]
+        grants = await self._service.search(
+            states, message.user or None, message.host or None, dict(message.tags), limit
+        )
+        return pb.ListResponse(grants=[pb.Grant(**self._service.view(grant)) for grant in grants])
+
+    @_call
+    async def Status(self, message: pb.StatusRequest, caller: Token) -> pb.Snapshot:
+        return pb.Snapshot(**await self._ledger.ask(snapshot))
+
+    async def Watch(self, message: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Change]:
+        try:
+            async for change in self._feed.watch(message.cursor):
+                yield pb.Change(**change)
+        except Error as error:
+            await context.abort(status_of(error), str(error))
+
+    @_call
+    async def Capacity(self, message: pb.CapacityRequest, caller: Token) -> pb.CapacityResponse:
+        return pb.CapacityResponse(**await self._service.capacity(caller, Request.parse(fields_of(message.request))))
+
+    @_call
+    async def Partition(self, message: pb.PartitionRequest, caller: Token) -> pb.Host:
+        require_admin(caller)
+        mode, length = message.mode.lower(), message.slice_length.lower() or None
+        return pb.Host(**await self._admin.partition(message.host, message.gpu, mode, message.instances, length))
+
+    @_call
+    async def ManageHost(self, message: pb.ManageHostRequest, caller: Token) -> pb.Host:
+        require_admin(caller)
+        return pb.Host(**await self._admin.manage(message.host, message.action.lower(), force=message.force))

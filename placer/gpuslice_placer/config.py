@@ -1,0 +1,28 @@
+"""The placer's config file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpuslice_shared.address import Loopback
+from gpuslice_shared.fields import AnyCase, Duration, Name, Written
+from gpuslice_shared.mqtt import BrokerConfig
+
+DEFAULT_PATH = Path("/etc/gpuslice/placer.yaml")
+
+
+class Token(Written):
+    sha256: Annotated[str, AnyCase, Field(pattern=r"^[0-9a-f]{64}$")]
+    user: Name
+    role: Annotated[Literal["admin", "user"], AnyCase] = "user"
+
+
+class PlacerConfig(Written):
+    broker: BrokerConfig
+    tokens: Annotated[tuple[Token, ...], Field(min_length=1)]
+    listen: Loopback = "127.0.0.1:7411"
+    metrics: Loopback | None = None
+    state_dir: Path = Path("/var/lib/gpuslice-placer")
+    host_timeout: Duration = 20.0
+    log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"

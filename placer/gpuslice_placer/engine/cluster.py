@@ -1,0 +1,154 @@
+"""Hosts and GPUs as the engine sees them: the record, the last report, and what is booked."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from gpuslice_placer.engine.links import Topology, topology_of
+from gpuslice_placer.engine.need import words
+from gpuslice_placer.engine.records import Device, HostRecord, Slot
+from gpuslice_shared.fields import Mode
+from gpuslice_shared.wire import GpuInfo, GpuStatus, Report
+
+
+class Gpu:
+    def __init__(self, host: Host, position: int, info: GpuInfo) -> None:
+        self.host, self.position, self.info = host, position, info
+        self.uuid = info.uuid
+        self.words = words(info.model)
+        self.slices = max((start + p.size for p in info.profiles for start in p.starts), default=0)
+        self.pin = host.record.pins.get(info.uuid)
+        self.found = host.record.found.get(info.uuid, ())
+        # In MIG mode, an agent without root is told only the instances' memory.
+        self.usable_mib = info.usable_mib or sum(instance.memory_mib for instance in self.found)
+        self.devices: list[Device] = []
+        self.users: list[str] = []
+        self.granted_mib = 0
+        self.status: GpuStatus | None = None
+        self.problem: str | None = None
+        self.outside_mib = 0
+        self.outside_compute = False
+        self.mig_enabled = bool(self.found) or (self.pin is not None and self.pin.mode == "mig")
+        self.blocked_slices = 0  # under instances that cannot be used or destroyed just now
+        self.busy_instances: frozenset[str | None] = frozenset()
+
+    @property
+    def mode(self) -> Mode | None:
+        """The only mode in which it takes work now; None if it is free to enter any."""
+        if self.devices:
+            return self.devices[0].isolation
+        if self.pin:
+            return self.pin.mode
+        return "mig" if self.found or self.blocked_slices else None
+
+    @property
+    def taken_slices(self) -> int:
+        taken = self.blocked_slices
+        for device in self.devices:
+            instance = device.placement or device.fixed
+            taken |= instance.mask if instance else 0
+        return taken
+
+    @property
+    def free_mib(self) -> int:
+        mode = self.mode
+        if mode == "exclusive":
+            return 0
+        if mode != "mig":
+            return max(0, self.usable_mib - self.granted_mib - self.outside_mib)
+        # By slices, since a profile's MiB can exceed its share of the usable figure.
+        if self.info.may_carve and self.slices:
+            return self.usable_mib * (self.slices - self.taken_slices.bit_count()) // self.slices
+        idle = sum(i.memory_mib for i in self.found if i.uuid and i.uuid not in self.busy_instances)
+        return max(0, idle - self.granted_mib)
+
+    def observe(self, status: GpuStatus | None) -> bool:
+        """Take in a report. True if anything changed that placement depends on."""
+        before = self._observed()
+        self.status = status
+        if status is None:
+            self.problem = "its agent does not report it"
+        else:
+            self.problem = status.problem
+            self.outside_mib, self.outside_compute = status.outside_mib, status.outside_compute
+            self.mig_enabled = bool(status.mig_enabled)
+            blocked = [instance for instance in status.instances if instance.busy or instance.origin == "stuck"]
+            self.busy_instances = frozenset(instance.uuid for instance in blocked)
+            self.blocked_slices = 0
+            for instance in blocked:
+                self.blocked_slices |= instance.mask
+        return before != self._observed()
+
+    def _observed(self) -> tuple[object, ...]:
+        return (
+            self.problem,
+            self.outside_mib,
+            self.outside_compute,
+            self.mig_enabled,
+            self.blocked_slices,
+            self.busy_instances,
+        )
+
+
+class Host:
+    """Built anew whenever its record changes."""
+
+    def __init__(self, name: str, record: HostRecord) -> None:
+        self.name, self.record = name, record
+        self.inventory = inventory = record.inventory
+        self.gpus = [Gpu(self, position, info) for position, info in enumerate(inventory.gpus)]
+        self.by_uuid = {gpu.uuid: gpu for gpu in self.gpus}
+        self.labels = inventory.labels
+        self.free_millicores = inventory.millicores
+        self.free_memory_mib = inventory.memory_mib
+        self.slots: dict[str, Slot] = {}
+        self.up = False
+        self.heard_at = 0.0
+        self.report: Report | None = None
+        # GPUs that the placer itself keeps work off, with the cause.
+        self.backed_off: dict[str, str] = {}
+        self.disowned: dict[str, str] = {}
+
+    @cached_property
+    def topology(self) -> Topology:
+        return topology_of(self.inventory.links, tuple(gpu.numa for gpu in self.inventory.gpus))
+
+    @cached_property
+    def blank(self) -> Host:
+        """The same host up, healthy and empty."""
+        blank = Host(self.name, HostRecord(self.inventory, "", pins=self.record.pins, found=self.record.found))
+        blank.up = True
+        return blank
+
+    def book(self, slot: Slot) -> None:
+        self.slots[slot.id] = slot
+        self.free_millicores -= slot.millicores
+        self.free_memory_mib -= slot.host_memory_mib
+        for device in slot.devices:
+            if gpu := self.by_uuid.get(device.gpu):  # a card can drop out of the inventory under its slots
+                gpu.devices.append(device)
+                gpu.users.append(slot.user)
+                gpu.granted_mib += device.memory_mib
+
+    def unbook(self, slot: Slot) -> None:
+        del self.slots[slot.id]
+        self.free_millicores += slot.millicores
+        self.free_memory_mib += slot.host_memory_mib
+        for device in slot.devices:
+            if gpu := self.by_uuid.get(device.gpu):
+                gpu.devices.remove(device)
+                gpu.users.remove(slot.user)
+                gpu.granted_mib -= device.memory_mib
+
+    def observe(self, report: Report) -> bool:
+        self.report = report
+        statuses = {status.uuid: status for status in report.gpus}
+        return sum(gpu.observe(statuses.get(gpu.uuid)) for gpu in self.gpus) > 0
+
+    def take_over(self, old: Host) -> None:
+        """Carry on from the host as it stood under its previous record."""
+        self.up, self.heard_at, self.backed_off = old.up, old.heard_at, old.backed_off
+        for slot in old.slots.values():
+            self.book(slot)
+        if old.report:
+            self.observe(old.report)

@@ -1,0 +1,133 @@
+"""Feasibility: the rules for what a host and a GPU can serve. Placing and explaining both ask here."""
+
+from typing import NamedTuple
+
+from gpuslice_placer.engine import mig
+from gpuslice_placer.engine.cluster import Gpu, Host
+from gpuslice_placer.engine.links import best_level
+from gpuslice_placer.engine.need import Need
+from gpuslice_placer.engine.records import Device, Slot
+from gpuslice_placer.engine.why import Why
+from gpuslice_shared.fields import Mode
+from gpuslice_shared.wire import MAX_SLOTS_PER_HOST
+
+MAX_MPS_CLIENTS = 48
+
+
+class Choice(NamedTuple):
+    host: Host
+    devices: tuple[Device, ...]
+
+    def slot(self, slot_id: str, need: Need, role: str | None = None) -> Slot:
+        return Slot(slot_id, self.host.name, need.user, self.devices, need.millicores, need.host_memory_mib, role)
+
+
+def unnamed(host: Host, need: Need) -> Why | None:
+    if need.hosts and host.name not in need.hosts:
+        return Why.OTHER_HOST
+    if need.labels and any(host.labels.get(key) != value for key, value in need.labels):
+        return Why.LABELS
+    return None
+
+
+def closed(host: Host) -> Why | None:
+    if not host.up:
+        return Why.HOST_DOWN
+    return Why.CORDONED if host.record.cordoned else None
+
+
+def crowded(host: Host, need: Need) -> Why | None:
+    if len(host.slots) >= MAX_SLOTS_PER_HOST:
+        return Why.HOST_FULL
+    if need.millicores > max(0, host.free_millicores):
+        return Why.CPUS
+    return Why.HOST_MEMORY if need.host_memory_mib > max(0, host.free_memory_mib) else None
+
+
+def of_model(gpu: Gpu, need: Need) -> bool:
+    return not need.models or any(wanted <= gpu.words for wanted in need.models)
+
+
+def unwell(gpu: Gpu) -> Why | None:
+    if gpu.problem or gpu.uuid in gpu.host.disowned:
+        return Why.OUT_OF_SERVICE
+    return Why.BACKED_OFF if gpu.uuid in gpu.host.backed_off else None
+
+
+def offers(gpu: Gpu, need: Need, mode: Mode) -> list[Device] | Why:
+    """The devices of one mode that the GPU could add now."""
+    if not of_model(gpu, need):
+        return Why.MODEL
+    if mode not in gpu.info.modes:
+        return Why.UNSUPPORTED
+    if gpu.pin and gpu.pin.mode != mode:
+        return Why.PINNED
+    if why := unwell(gpu):
+        return why
+    present = gpu.mode
+    if present == "exclusive" or (present and mode == "exclusive"):
+        return Why.IN_USE
+    if present not in (None, mode):
+        return Why.OTHER_MODE
+    if mode == "mig":
+        return _mig_obstacle(gpu, need) or mig.offers(gpu, need)
+    mib = need.mib_on(gpu.usable_mib)
+    if mib > gpu.usable_mib:
+        return Why.TOO_SMALL
+    if mode == "exclusive":
+        return Why.OUTSIDERS if gpu.outside_compute else _whole(gpu, mib)
+    if mode == "mps" and (why := _mps_obstacle(gpu, need)):
+        return why
+    if mib > gpu.usable_mib - gpu.granted_mib - gpu.outside_mib:
+        return Why.MEMORY
+    return [Device(gpu.uuid, gpu.info.index, mode, mib, need.compute)]
+
+
+def _whole(gpu: Gpu, mib: int) -> list[Device] | Why:
+    # A desktop's memory does not stop a whole grant, but a size that was named must really be there.
+    return Why.MEMORY if mib > gpu.free_mib else [Device(gpu.uuid, gpu.info.index, "exclusive", gpu.usable_mib)]
+
+
+def _mig_obstacle(gpu: Gpu, need: Need) -> Why | None:
+    if gpu.mode == "mig" or gpu.mig_enabled:
+        return None
+    if not need.names_mig:
+        return Why.UNSUPPORTED
+    return Why.OUTSIDERS if gpu.outside_compute or gpu.outside_mib else None
+
+
+def _mps_obstacle(gpu: Gpu, need: Need) -> Why | None:
+    inventory = gpu.host.inventory
+    if inventory.only_user not in (None, need.user):
+        return Why.UNSUPPORTED
+    if not gpu.devices:
+        return Why.OUTSIDERS if gpu.outside_compute else None
+    if not inventory.mps_multi_user and gpu.users[0] != need.user:
+        return Why.OTHER_USER
+    if len(gpu.devices) >= MAX_MPS_CLIENTS:
+        return Why.MPS_FULL
+    return Why.COMPUTE if sum(device.compute or 0 for device in gpu.devices) + (need.compute or 0) > 100 else None
+
+
+def host_offers(host: Host, need: Need, mode: Mode) -> dict[int, list[Device]] | None:
+    """What each GPU offers, by position. None unless a whole slot can be made of them."""
+    if unnamed(host, need) or closed(host) or crowded(host, need):
+        return None
+    found: dict[int, list[Device]] = {}
+    if need.gpus:
+        for gpu in host.gpus:
+            if not isinstance(devices := offers(gpu, need, mode), Why):
+                found[gpu.position] = devices
+    return None if unlinked(host, need, sum(1 << position for position in found)) else found
+
+
+def unlinked(host: Host, need: Need, gpus: int) -> Why | None:
+    if gpus.bit_count() < need.gpus:
+        return Why.TOO_FEW
+    if need.link != "any" and best_level(host.topology, gpus, need.gpus, need.link) is None:
+        return Why.LINK
+    return None
+
+
+def fits(host: Host, need: Need) -> bool:
+    return any(host_offers(host, need, mode) is not None for mode in need.modes)

@@ -1,0 +1,80 @@
+"""Where on a card a MIG device can go."""
+
+from functools import lru_cache
+
+from gpuslice_placer.engine.cluster import Gpu
+from gpuslice_placer.engine.need import Need
+from gpuslice_placer.engine.records import Device
+from gpuslice_placer.engine.why import Why
+from gpuslice_shared.wire import Placement, Profile, slice_mask
+
+
+@lru_cache(maxsize=4096)
+def placement(name: str, profile_id: int, start: int, size: int) -> Placement:
+    return Placement(profile=name, profile_id=profile_id, start=start, size=size)
+
+
+def is_plain(profile: Profile) -> bool:
+    """Variants such as +me hold something scarce, or lack something, so they go only to those who name them."""
+    return "+" not in profile.name and "-" not in profile.name
+
+
+def offers(gpu: Gpu, need: Need) -> list[Device] | Why:
+    """Idle instances that stand on the card, and those that could be made. Smallest first."""
+    profiles = gpu.info.profiles
+    mib = need.mib_on(gpu.usable_mib)
+    all_sms = max((profile.sms for profile in profiles), default=sum(instance.sms for instance in gpu.found))
+
+    def suits(name: str, memory_mib: int, sms: int) -> bool:
+        return need.mig_profile in (None, name) and memory_mib >= mib and 100 * sms >= (need.compute or 0) * all_sms
+
+    def device(profile: Profile, start: int) -> Device:
+        where = placement(profile.name, profile.id, start, profile.size)
+        return Device(gpu.uuid, gpu.info.index, "mig", profile.memory_mib, need.compute, where)
+
+    fixed = [i for i in gpu.found if i.uuid and suits(i.profile, i.memory_mib, i.sms)]
+    suitable = sorted((p for p in profiles if suits(p.name, p.memory_mib, p.sms)), key=lambda p: (p.size, p.sms))
+    held = gpu.busy_instances | {booked.fixed.uuid for booked in gpu.devices if booked.fixed}
+    devices = [
+        Device(gpu.uuid, gpu.info.index, "mig", i.memory_mib, need.compute, fixed=i)
+        for i in fixed
+        if i.uuid not in held
+    ]
+    taken = gpu.taken_slices
+    if gpu.pin:
+        pinned = [(p, spot) for p in suitable for spot in gpu.pin.instances if spot.profile_id == p.id]
+        devices += [device(profile, spot.start) for profile, spot in pinned if not spot.mask & taken]
+        if not (pinned or fixed):
+            return Why.PINNED
+    elif gpu.info.may_carve:
+        devices += [device(profile, start) for profile, start in _spots(gpu, need, suitable)]
+    if devices:
+        return sorted(devices, key=lambda option: option.memory_mib)
+    if fixed or (suitable and gpu.info.may_carve):
+        return Why.SLICES
+    return Why.NO_PROFILE if need.mig_profile else Why.TOO_SMALL
+
+
+def _spots(gpu: Gpu, need: Need, suitable: list[Profile]) -> list[tuple[Profile, int]]:
+    """The open positions of the fewest slices that will do, each with its smallest profile."""
+    taken = occupied(gpu)
+    ids = [i.profile_id for i in gpu.found] + [d.placement.profile_id for d in gpu.devices if d.placement]
+    spots: dict[int, Profile] = {}
+    size = 0
+    for profile in suitable:
+        if spots and profile.size > size:
+            break
+        if (need.mig_profile or is_plain(profile)) and ids.count(profile.id) < profile.max_count:
+            size = profile.size
+            for start in profile.starts:
+                if not slice_mask(start, size) & taken:
+                    spots.setdefault(start, profile)
+    return [(profile, start) for start, profile in spots.items()]
+
+
+def occupied(gpu: Gpu) -> int:
+    """The slices on which no instance can be made."""
+    taken = gpu.taken_slices
+    for instance in gpu.found:
+        taken |= instance.mask
+    return taken

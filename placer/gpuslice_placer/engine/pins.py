@@ -1,0 +1,96 @@
+"""Pins: an admin's choice of one GPU's mode or MIG layout."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import get_args
+
+from gpuslice_placer.engine.cluster import Gpu, Host
+from gpuslice_placer.engine.mig import placement
+from gpuslice_placer.engine.state import State
+from gpuslice_shared.errors import BadInput, Blocked, NotFound
+from gpuslice_shared.fields import SliceLength
+from gpuslice_shared.wire import Pin, Placement, Profile
+
+_MOST_INSTANCES = 16
+
+
+def gpu_named(host: Host, name: str) -> Gpu:
+    for gpu in host.gpus:
+        if name.lower() in (str(gpu.info.index), gpu.uuid.lower()):
+            return gpu
+    indices = ", ".join(str(gpu.info.index) for gpu in host.gpus) or "none"
+    raise NotFound(f"gpu: host {host.name} has no GPU {name!r}; it has {indices}")
+
+
+def set_pin(state: State, name: str, uuid: str, pin: Pin | None) -> None:
+    record = state.hosts[name].record
+    pins = {gpu: other for gpu, other in record.pins.items() if gpu != uuid} | ({uuid: pin} if pin else {})
+    state.put_host(name, replace(record, pins=pins))
+
+
+def plan_pin(gpu: Gpu, mode: str, instances: Sequence[str], slice_length: str | None) -> Pin | None:
+    """The pin that these words mean, if the GPU can take it without harm to what runs on it."""
+    where = f"GPU {gpu.info.index} of {gpu.host.name}"
+    if mode not in ("mig", "mps", "timeslice", "auto"):
+        raise BadInput("mode: must be mig, mps, timeslice or auto")
+    if bool(instances) != (mode == "mig"):
+        raise BadInput("instances: must be given for mode mig, and only for that")
+    if slice_length and (mode != "timeslice" or slice_length not in get_args(SliceLength)):
+        raise BadInput("slice_length: must be short, medium or long, and only with mode timeslice")
+    if mode == "auto":
+        return None
+    if mode not in gpu.info.modes or (mode == "mig" and not gpu.info.may_carve):
+        raise Blocked(f"{where} cannot be set to {mode}: the card, or `modes` and `may_change` of its agent, forbid it")
+    if slice_length and not gpu.info.may_set_slice_length:
+        raise Blocked(
+            f"the slice length of {where} may not be changed: its agent needs root and may_change: time_slice"
+        )
+    if gpu.devices and gpu.mode != mode:
+        raise Blocked(f"{where} has live grants in {gpu.mode} mode; it can change mode once they have ended")
+    if gpu.found and mode != "mig":
+        raise Blocked(f"{where} has MIG instances that gpuslice did not make, and it never destroys those")
+    layout = _layout(gpu, instances, where) if instances else ()
+    return Pin.model_validate({"mode": mode, "instances": layout, "slice_length": slice_length or None})
+
+
+def _layout(gpu: Gpu, instances: Sequence[str], where: str) -> tuple[Placement, ...]:
+    wanted = sorted((_parse(gpu, text) for text in instances), key=lambda item: (-item[0].size, item[0].id, item[1]))
+    ids = [profile.id for profile, _ in wanted]
+    taken = sum(instance.mask for instance in gpu.found)
+    too_many = len(ids) > _MOST_INSTANCES or any(ids.count(profile.id) > profile.max_count for profile, _ in wanted)
+    if too_many or next(_layouts(wanted, 0), None) is None:
+        raise BadInput(f"instances: {', '.join(instances)} do not fit together on {where}")
+    in_use = {device.placement for device in gpu.devices if device.placement}
+    standing = set(gpu.pin.instances if gpu.pin else ())
+    layouts = [layout for layout in _layouts(wanted, taken) if in_use <= set(layout)]
+    if not layouts:
+        raise Blocked(
+            f"that layout has no room beside the instances of {where} that are in use or that were found there"
+        )
+    return tuple(sorted(max(layouts, key=lambda layout: len(standing & set(layout))), key=lambda spot: spot.start))
+
+
+def _parse(gpu: Gpu, text: str) -> tuple[Profile, tuple[int, ...]]:
+    name, at, start = text.strip().lower().partition("@")
+    profiles = {profile.name: profile for profile in gpu.info.profiles}
+    if name not in profiles:
+        raise BadInput(f"instances: {gpu.info.model} has no profile {name!r}; it has {', '.join(profiles)}")
+    starts = profiles[name].starts
+    if at and start not in map(str, starts):
+        raise BadInput(f"instances: {name} cannot start at {start!r}, only at {', '.join(map(str, starts))}")
+    return profiles[name], (int(start),) if at else starts
+
+
+def _layouts(
+    wanted: list[tuple[Profile, tuple[int, ...]]], taken: int, after: int = -1
+) -> Iterator[tuple[Placement, ...]]:
+    if not wanted:
+        yield ()
+        return
+    (profile, starts), rest = wanted[0], wanted[1:]
+    for start in starts:
+        spot = placement(profile.name, profile.id, start, profile.size)
+        if start > after and not spot.mask & taken:
+            # Equal instances go in rising order, so that each layout comes once.
+            for others in _layouts(rest, taken | spot.mask, start if rest[:1] == wanted[:1] else -1):
+                yield (spot, *others)

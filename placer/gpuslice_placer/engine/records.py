@@ -1,0 +1,80 @@
+"""What the placer must remember. Records never change: a step replaces one, so undoing it is putting the old back.
+
+The store keeps these as JSON, so a new field needs a default.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpuslice_shared.fields import Mode
+from gpuslice_shared.request import Request
+from gpuslice_shared.wire import Instance, Inventory, Pin, Placement
+
+EndState = Literal["released", "refused", "preempted", "expired", "lost", "failed"]
+GrantState = Literal["pending", "preparing", "active", "draining"] | EndState
+LIVE_STATES = ("pending", "preparing", "active", "draining")
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    gpu: str
+    index: int
+    isolation: Mode
+    memory_mib: int
+    compute: int | None = None
+    placement: Placement | None = None
+    fixed: Instance | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    id: str
+    host: str
+    user: str
+    devices: tuple[Device, ...]
+    millicores: int = 0
+    host_memory_mib: int = 0
+    role: str | None = None
+    state: Literal["preparing", "ready", "ending", "ended"] = "preparing"
+    uuids: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    id: str
+    name: str
+    user: str
+    request: Request
+    created_at: float
+    number: int  # orders grants that were made in the same instant
+    state: GrantState = "pending"
+    slots: tuple[Slot, ...] = ()
+    reason: Reason | None = None
+    outcome: EndState | None = None  # what it becomes once it has drained
+    started_at: float | None = None
+    ended_at: float | None = None
+    failures: int = 0  # placements in a row that could not be prepared
+    preemptions: int = 0
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+
+@dataclass(frozen=True, slots=True)
+class HostRecord:
+    inventory: Inventory
+    boot_id: str
+    past_boots: tuple[str, ...] = ()
+    cordoned: bool = False
+    pins: dict[str, Pin] = field(default_factory=dict)
+    found: dict[str, tuple[Instance, ...]] = field(default_factory=dict)
+    # Slots whose grant moved on while the host was silent. They stay booked until it confirms their end.
+    abandoned: tuple[Slot, ...] = ()

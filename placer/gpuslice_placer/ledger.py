@@ -1,0 +1,106 @@
+"""The one writer. It runs events through the engine, and lets nobody hear of a change before it is durable."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from prometheus_client import Counter
+
+from gpuslice_placer.engine.grants import Engine
+from gpuslice_placer.engine.state import Changes
+from gpuslice_placer.store import Store
+from gpuslice_shared.errors import Unavailable
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+# Sees the engine exactly as the changes leave it, and returns what to do once they are durable.
+Listener = Callable[[Changes], Callable[[], None]]
+_PAUSE_AFTER_FAILURE_S = 0.5
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._thread = ThreadPoolExecutor(1, "store")
+        # Wall time at the start, steady from then on, so that setting the clock expires nothing.
+        self._epoch = time.time() - time.monotonic()
+        self.cluster_id, self.term = store.next_term()
+        self.engine = Engine(secrets.token_hex(4), self._epoch + time.monotonic())
+        self.listeners: list[Listener] = []
+        self.failed_commits = Counter("gpuslice_failed_commits", "Commits that the store refused", registry=None)
+        self._wake = asyncio.Event()
+        self._next: list[asyncio.Future[None]] = []  # callers who wait for the coming commit
+        self._writing: list[asyncio.Future[None]] | None = None  # and for the one under way
+        hosts, grants = store.load()
+        for name, record in hosts.items():
+            self.engine.state.put_host(name, record)
+            self.engine.state.hosts[name].heard_at = self.engine.now
+        for grant in grants:
+            self.engine.restore(grant)
+        self.engine.state.take_changes()
+
+    def apply(self, event: Callable[[Engine], T]) -> T:
+        """Run an event. Its result must not leave the placer before `durable` returns."""
+        self.engine.advance(self._epoch + time.monotonic())
+        try:
+            return event(self.engine)
+        finally:
+            self.engine.settle()
+            if self.engine.state.changes:
+                self._wake.set()
+
+    async def durable(self) -> None:
+        """Wait until all that the engine now holds is stored."""
+        waiters = self._next if self.engine.state.changes else self._writing
+        if waiters is not None:
+            waiters.append(future := asyncio.get_running_loop().create_future())
+            await future
+
+    async def ask(self, event: Callable[[Engine], T]) -> T:
+        result = self.apply(event)
+        await self.durable()
+        return result
+
+    async def read(self, query: Callable[[Store], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, query, self._store)
+
+    async def run(self) -> None:
+        """Commit all that has gathered while the last commit was under way."""
+        try:
+            while True:
+                await self._wake.wait()
+                self._wake.clear()
+                await self._commit()
+        finally:
+            self._thread.shutdown()
+
+    async def _commit(self) -> None:
+        changes = self.engine.state.take_changes()
+        waiters = self._writing = self._next
+        self._next = []
+        announcements = [listener(changes) for listener in self.listeners]
+        try:
+            if changes.grants or changes.hosts:
+                await self.read(lambda store: store.commit(changes))
+        except Unavailable as error:
+            log.error("%s; the changes are undone", error)
+            self.failed_commits.inc()
+            # Later changes were built on these, so they go too.
+            self.engine.undo(changes, self.engine.state.take_changes())
+            waiters, self._next, self._writing = waiters + self._next, [], None
+            self.engine.state.take_changes()
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(Unavailable(str(error)))
+            await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
+            return
+        self._writing = None
+        for announce in announcements:
+            announce()
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)

@@ -1,0 +1,142 @@
+"""The placer's end of MQTT: reports in, each host's desired state out."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import aiomqtt
+
+from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.cluster import Host
+from gpuslice_placer.engine.records import Slot
+from gpuslice_placer.engine.state import Changes
+from gpuslice_placer.ledger import Ledger
+from gpuslice_shared import topics
+from gpuslice_shared.errors import Unavailable
+from gpuslice_shared.fields import host_name
+from gpuslice_shared.mqtt import BrokerConfig, Connection, Dropped, decode
+from gpuslice_shared.wire import Desired, DeviceSpec, Hello, Inventory, Offline, Report, SlotSpec, Stamp
+
+log = logging.getLogger(__name__)
+
+
+class Link(Connection):
+    def __init__(self, ledger: Ledger, config: BrokerConfig) -> None:
+        super().__init__(config, f"gpuslice-placer-{ledger.cluster_id}", [topics.FROM_ALL])
+        self._ledger = ledger
+        self.heard = asyncio.Event()  # replaced after each report
+        self._generation = 0
+        self._desired: dict[str, Desired] = {}  # durable, so safe to repeat
+        self._inventories: dict[str, Inventory] = {}  # heard, and not yet named by a report
+        self._unsent: dict[str, Desired] = {}
+        self._wake = asyncio.Event()
+        ledger.listeners.append(self._prepare)
+
+    def stamp_of(self, name: str) -> Stamp | None:
+        return self._desired[name].stamp if name in self._desired else None
+
+    async def send(self, client: aiomqtt.Client) -> None:
+        await client.publish(topics.HELLO, Hello().model_dump_json())
+        while True:
+            while self._unsent:
+                name = next(iter(self._unsent))
+                await client.publish(topics.desired(name), self._unsent.pop(name).model_dump_json())
+            self._wake.clear()
+            await self._wake.wait()
+
+    async def receive(self, topic: str, payload: bytes) -> None:
+        try:
+            name, kind = topics.sender(topic)
+            host_name(name)
+        except ValueError:
+            raise Dropped("malformed", "the topic names no host") from None
+        host = self._ledger.engine.state.hosts.get(name)
+        if kind == "report":
+            await self._report(name, host, decode(Report, payload))
+        elif kind == "inventory":
+            self._inventories[name] = decode(Inventory, payload)
+        elif kind == "offline":
+            connection = decode(Offline, payload).connection
+            if host and host.report and host.report.connection == connection:
+                self._ledger.apply(lambda engine: hosts.mark_down(engine, host))
+        else:
+            raise Dropped("malformed", "no such kind of message")
+
+    async def _report(self, name: str, host: Host | None, report: Report) -> None:
+        ledger = self._ledger
+        if host and hosts.is_stale(host, report):
+            return
+        obedient = report.cluster_id in (None, ledger.cluster_id)
+        known = (self._inventories.get(name), host.inventory if host else None)
+        inventory = next((i for i in known if i and i.id == report.inventory_id), None)
+        if inventory is None:
+            # With no boot named, this commands nothing: it only asks for the inventory.
+            self._publish(name, Desired(stamp=self._stamp(), boot_id=None, inventory_id=None))
+            return
+        self._inventories.pop(name, None)
+        ledger.apply(lambda engine: hosts.hear(engine, name, inventory, report, obedient=obedient))
+        self.heard.set()
+        self.heard = asyncio.Event()
+        if report.obeyed and report.obeyed.cluster_id == ledger.cluster_id and report.obeyed.term > ledger.term:
+            await self._overtake(report.obeyed.term)
+        desired = self._desired.get(name)
+        if desired is None or desired.stamp.term != ledger.term:
+            ledger.apply(lambda engine: engine.state.changes.commanded.add(name))
+        elif report.obeyed != desired.stamp and obedient:
+            self._publish(name, desired)
+
+    async def _overtake(self, term: int) -> None:
+        """The database came from a backup, and the agents have since obeyed a later term."""
+        try:
+            _, self._ledger.term = await self._ledger.read(lambda store: store.next_term(term + 1))
+        except Unavailable as error:
+            log.error("%s", error)
+
+    def _prepare(self, changes: Changes) -> Callable[[], None]:
+        known = self._ledger.engine.state.hosts
+        wanted = {name: self._build(known[name]) if name in known else None for name in changes.commanded}
+
+        def announce() -> None:
+            for name, desired in wanted.items():
+                if desired is None:
+                    self._desired.pop(name, None)
+                else:
+                    self._desired[name] = desired
+                    self._publish(name, desired)
+
+        return announce
+
+    def _publish(self, name: str, desired: Desired) -> None:
+        self._unsent[name] = desired
+        self._wake.set()
+
+    def _stamp(self) -> Stamp:
+        self._generation += 1
+        return Stamp(cluster_id=self._ledger.cluster_id, term=self._ledger.term, generation=self._generation)
+
+    def _build(self, host: Host) -> Desired:
+        return Desired(
+            stamp=self._stamp(),
+            boot_id=host.record.boot_id,
+            inventory_id=host.inventory.id,
+            slots=tuple(_spec(slot) for slot in host.slots.values() if slot.state != "ending"),
+            ending=tuple(slot.id for slot in host.slots.values() if slot.state == "ending"),
+            pins=host.record.pins,
+        )
+
+
+def _spec(slot: Slot) -> SlotSpec:
+    devices = tuple(
+        DeviceSpec(
+            gpu=device.gpu,
+            isolation=device.isolation,
+            memory_mib=device.memory_mib,
+            compute=device.compute,
+            placement=device.placement,
+            fixed=device.fixed.uuid if device.fixed else None,
+        )
+        for device in slot.devices
+    )
+    return SlotSpec(
+        id=slot.id, user=slot.user, devices=devices, millicores=slot.millicores, host_memory_mib=slot.host_memory_mib
+    )

@@ -1,0 +1,28 @@
+"""The tables as the newest migration leaves them. Columns beside `record` exist only to find it."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+cluster = sa.Table(
+    "cluster",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("term", sa.BigInteger, nullable=False),
+)
+hosts = sa.Table(
+    "hosts",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("record", sa.Text, nullable=False),
+)
+grants = sa.Table(
+    "grants",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, index=True),
+    sa.Column("user", sa.Text, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("ended_at", sa.Double, index=True),
+    sa.Column("record", sa.Text, nullable=False),
+)

@@ -1,0 +1,120 @@
+"""Grants and hosts in the shape that the API and JSON show."""
+
+from typing import Any
+
+from gpuslice_placer.engine.cluster import Gpu, Host
+from gpuslice_placer.engine.records import Device, Grant, Slot
+from gpuslice_placer.engine.state import State
+from gpuslice_shared.local import SLOT_VARIABLE
+
+View = dict[str, Any]
+
+
+def grant_view(state: State, grant: Grant) -> View:
+    request, reason = grant.request, grant.reason
+    return {
+        "id": grant.id,
+        "name": grant.name,
+        "state": grant.state,
+        "user": grant.user,
+        "queue": request.queue,
+        "preemptions": grant.preemptions,
+        "reason": {"code": reason.code, "message": reason.message} if reason else None,
+        "slots": [_slot_view(state.hosts.get(slot.host), grant, slot) for slot in grant.slots],
+        "tags": request.tags,
+        "created_at": grant.created_at,
+        "started_at": grant.started_at,
+        "ended_at": grant.ended_at,
+        "ttl_seconds": request.ttl,
+        "time_limit_seconds": request.time_limit,
+    }
+
+
+def _slot_view(host: Host | None, grant: Grant, slot: Slot) -> View:
+    uuids = slot.uuids or [device.gpu for device in slot.devices]
+    return {
+        "id": slot.id,
+        "host": slot.host,
+        "role": slot.role,
+        "env": _environment(host, grant, slot) if slot.state == "ready" else {},
+        "devices": [_device_view(device, uuid) for device, uuid in zip(slot.devices, uuids, strict=True)],
+        "simulated": host is not None and host.inventory.simulated,
+    }
+
+
+def _environment(host: Host | None, grant: Grant, slot: Slot) -> dict[str, str]:
+    env = {
+        **slot.env,
+        "CUDA_VISIBLE_DEVICES": ",".join(slot.uuids),
+        "GPUSLICE_GRANT": grant.name,
+        SLOT_VARIABLE: slot.id,
+    }
+    if slot.devices:
+        # Frameworks take one figure for all devices, so the smallest is the safe one.
+        env["GPUSLICE_MEMORY_MIB"] = str(min(device.memory_mib for device in slot.devices))
+        env["GPUSLICE_MEMORY_FRACTION"] = f"{min(_fraction(host, device) for device in slot.devices):g}"
+    return env
+
+
+def _fraction(host: Host | None, device: Device) -> float:
+    """Of the memory that CUDA shows on the device, which for a MIG instance is the instance's."""
+    gpu = host.by_uuid.get(device.gpu) if host else None
+    if device.isolation in ("mig", "exclusive") or not (gpu and gpu.usable_mib):
+        return 1.0
+    return max(1, device.memory_mib * 10_000 // gpu.usable_mib) / 10_000
+
+
+def _device_view(device: Device, uuid: str) -> View:
+    instance = device.placement or device.fixed
+    return {
+        "gpu": device.index,
+        "uuid": uuid,
+        "isolation": device.isolation,
+        "memory_mib": device.memory_mib,
+        "mig_profile": instance.profile if instance else None,
+        "mig_start": instance.start if instance else None,
+        "compute": device.compute,
+        "gpu_uuid": device.gpu,
+    }
+
+
+def host_view(host: Host) -> View:
+    inventory = host.inventory
+    return {
+        "name": host.name,
+        "state": "up" if host.up else "down",
+        "gpus": [_gpu_view(gpu) for gpu in host.gpus],
+        "cordoned": host.record.cordoned,
+        "simulated": inventory.simulated,
+        "labels": host.labels,
+        "cpus": inventory.millicores / 1000,
+        "free_cpus": max(0, host.free_millicores) / 1000,
+        "memory_mib": inventory.memory_mib,
+        "free_memory_mib": max(0, host.free_memory_mib),
+        "driver_version": inventory.driver_version,
+        "problems": host.report.problems if host.report else (),
+    }
+
+
+def _gpu_view(gpu: Gpu) -> View:
+    host, info = gpu.host, gpu.info
+    backed_off = host.backed_off.get(gpu.uuid)
+    view = info.model_dump(exclude={"profiles", "may_carve", "may_set_slice_length"}) | {
+        "free_mib": None if info.usable_mib is None else gpu.free_mib,
+        "mode": gpu.mode,
+        "pinned": gpu.pin is not None,
+        "slice_length": gpu.pin.slice_length if gpu.pin else None,
+        "mig_profiles": [profile.model_dump(exclude={"id"}) for profile in info.profiles],
+        "links": [link or "unknown" for link in host.inventory.links[gpu.position]],
+        "problem": gpu.problem or host.disowned.get(gpu.uuid) or (backed_off and f"backed off: {backed_off}"),
+    }
+    if status := gpu.status:
+        view |= status.model_dump(include={"used_mib", "outside_mib", "utilization", "mig_enabled", "processes"})
+        view["mig_instances"] = [
+            instance.model_dump(include={"uuid", "profile", "start", "size", "memory_mib"})
+            | {"fixed": instance.origin == "found"}
+            for instance in status.instances
+        ]
+        if status.pin_error and status.pin == gpu.pin:
+            view["problem"] = view["problem"] or f"its pin is not in place: {status.pin_error}"
+    return view
