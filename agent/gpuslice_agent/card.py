@@ -1,0 +1,133 @@
+"""One GPU: what it is, what the agent may do with it, and what it was last seen doing."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuslice_agent.config import Policy, Setting
+from gpuslice_agent.driver import Driver, Facts, Hang, Sample, SeenInstance
+from gpuslice_agent.journal import CardRecord, SlotRecord
+from gpuslice_agent.machine import Failure, Machine
+from gpuslice_agent.mps import CONTROL, Mps
+from gpuslice_shared.fields import MODES, Mode
+from gpuslice_shared.wire import DeviceSpec, GpuInfo, Pin, Placement
+
+log = logging.getLogger(__name__)
+DEFAULT, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3  # NVML's compute modes
+_REST_AFTER_HANG_S = 120
+
+
+class Claim(NamedTuple):
+    device: DeviceSpec
+    user: str
+
+
+class Card:
+    def __init__(self, facts: Facts, policy: Policy, record: CardRecord, driver: Driver, machine: Machine) -> None:
+        self.facts, self.record, self.uuid = facts, record, facts.uuid
+        self._policy, self._driver, self._machine = policy, driver, machine
+        self._has_mps = machine.has(CONTROL)
+        self.lock = asyncio.Lock()  # held while the hardware is being changed
+        self.sample = Sample()
+        self.problem: str | None = "it has not been read yet"
+        self.claims: dict[str, Claim] = {}  # by slot id
+        self.mps: Mps | None = None
+        self.pin: Pin | None = None  # as last acted on
+        self.pin_error: str | None = None
+        self.stuck: set[Placement] = set()
+        self._rest_until = 0.0
+
+    def __str__(self) -> str:
+        return f"GPU {self.facts.index}"
+
+    @property
+    def resting(self) -> bool:
+        """Each hang stalls the host's other cards for the whole time-out, so a card that hung is left alone a while."""
+        return time.monotonic() < self._rest_until
+
+    def claim_from(self, slots: Iterable[SlotRecord]) -> None:
+        for slot in slots:
+            for device in slot.spec.devices:
+                if slot.holds and device.gpu == self.uuid:
+                    self.claims[slot.spec.id] = Claim(device, slot.spec.user)
+
+    async def call(self, name: str, *args: object) -> object:
+        if self.resting:
+            raise Failure(self.problem or "the driver hung")
+        try:
+            return await self._driver.call(name, self.facts.index, self.uuid, *args)
+        except Hang as error:
+            self._rest_until, self.problem = time.monotonic() + _REST_AFTER_HANG_S, str(error)
+            raise
+
+    async def refresh(self) -> None:
+        before = self.problem
+        try:
+            self.sample, self.problem = Sample.model_validate(await self.call("sample")), None
+        except Failure as error:
+            self.problem = str(error)
+            if self.problem != before:
+                log.warning("%s is out of service: %s", self, error)
+
+    def may(self, setting: Setting) -> bool:
+        consent = self._policy.may_change
+        return self._machine.privileged and (setting in consent or (setting == "mig_layout" and "mig_mode" in consent))
+
+    @property
+    def may_carve(self) -> bool:
+        return self.may("mig_layout") and any(profile.starts for profile in self.facts.profiles)
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        plain = not self.sample.mig_enabled or self.may("mig_mode")
+        compute_mode = DEFAULT if self.may("compute_mode") else self.sample.compute_mode or DEFAULT
+        sized = plain and self.facts.usable_mib is not None
+        possible = {
+            "timeslice": sized and compute_mode == DEFAULT,
+            "mps": sized and compute_mode != PROHIBITED and self._has_mps,
+            "mig": bool(self.sample.mig_enabled) or (self.may_carve and self.may("mig_mode")),
+            "exclusive": plain and compute_mode != PROHIBITED,
+        }
+        return tuple(mode for mode in MODES if possible[mode] and mode in self._policy.modes)
+
+    def info(self) -> GpuInfo:
+        powers = {"modes": self.modes, "may_carve": self.may_carve, "may_set_slice_length": self.may("time_slice")}
+        return GpuInfo(**dict(self.facts) | powers)
+
+    def standing(self, spot: Placement) -> SeenInstance | None:
+        return next(
+            (i for i in self.sample.instances if (i.profile_id, i.start) == (spot.profile_id, spot.start)), None
+        )
+
+    def made(self, instance: SeenInstance) -> Placement | None:
+        return next(
+            (s for s in self.record.made if (s.profile_id, s.start) == (instance.profile_id, instance.start)), None
+        )
+
+    def instance_of(self, device: DeviceSpec) -> SeenInstance | None:
+        if device.placement:
+            return self.standing(device.placement)
+        return next((i for i in self.sample.instances if i.uuid and i.uuid == device.fixed), None)
+
+    def admit(self, device: DeviceSpec, user: str, *, multi_user: bool) -> None:
+        """The host has the last word: refuse whatever would overcommit the card."""
+        others = [claim.device for claim in self.claims.values()]
+        mode = device.isolation
+        if self.problem:
+            raise Failure(self.problem)
+        if mode not in self.modes:
+            raise Failure(f"it may not enter {mode} mode")
+        if any(other.isolation != mode or mode == "exclusive" for other in others):
+            raise Failure(f"it is in use in {others[0].isolation} mode")
+        if mode == "mps" and not multi_user and any(claim.user != user for claim in self.claims.values()):
+            raise Failure("its MPS daemon serves another user")
+        if mode == "mps" and sum(each.compute or 0 for each in (device, *others)) > 100:
+            raise Failure("its compute is already granted")
+        if mode == "mig":
+            mask = device.placement.mask if device.placement else 0
+            if any(o.placement.mask & mask if o.placement else o.fixed == device.fixed for o in others):
+                raise Failure("those MIG slices are already granted")
+        elif sum(each.memory_mib for each in (device, *others)) > (self.facts.usable_mib or 0):
+            raise Failure("its memory is already granted")

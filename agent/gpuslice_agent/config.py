@@ -1,0 +1,49 @@
+"""The agent's config file."""
+
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpuslice_shared.address import Loopback
+from gpuslice_shared.fields import MODES, AnyCase, Cpus, Duration, HostName, Labels, Many, Mode, Size, Written
+from gpuslice_shared.local import DEFAULT_SOCKET
+from gpuslice_shared.mqtt import BrokerConfig
+
+DEFAULT_PATH = Path("/etc/gpuslice/agent.yaml")
+Setting = Literal["mig_mode", "mig_layout", "compute_mode", "time_slice"]
+
+
+def default_host() -> str:
+    return socket.gethostname().partition(".")[0]
+
+
+class Policy(Written):
+    modes: Many[Annotated[Mode, AnyCase]] = MODES
+    may_change: Many[Annotated[Setting, AnyCase]] = ()
+
+
+class AgentConfig(Policy):
+    broker: BrokerConfig
+    host: HostName = Field(default_factory=default_host, validate_default=True)
+    labels: Labels = {}
+    cpus: Cpus | None = None
+    memory: Size | None = None
+    gpus: dict[Annotated[str, Field(pattern=r"^([0-9]+|GPU-[0-9a-f-]+)$")], Policy] = {}
+    mps_multi_user: bool = False
+    accept_cluster: str | None = None
+    state_dir: Path = Path("/var/lib/gpuslice-agent")
+    runtime_dir: Path = DEFAULT_SOCKET.parent
+    metrics: Loopback | None = None
+    poll: Duration = 1.0
+    heartbeat: Duration = 5.0
+    grace: Duration = 10.0
+    nvml_timeout: Duration = 30.0
+    log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"
+
+    def policy(self, index: int, uuid: str) -> Policy:
+        own = self.gpus.get(uuid) or self.gpus.get(str(index)) or Policy()
+        return Policy(modes=self.modes, may_change=self.may_change).model_copy(
+            update=own.model_dump(exclude_unset=True)
+        )

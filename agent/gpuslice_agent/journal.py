@@ -1,0 +1,74 @@
+"""What the agent must know after a crash. It writes here before it acts."""
+
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gpuslice_shared.errors import Error
+from gpuslice_shared.fields import SliceLength, first_problem
+from gpuslice_shared.files import write_private
+from gpuslice_shared.procs import Proc
+from gpuslice_shared.wire import Pin, Placement, SlotSpec
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class SlotRecord(BaseModel):
+    spec: SlotSpec
+    state: Literal["preparing", "ready", "failed", "ending"] = "preparing"
+    holds: bool = True  # false once a failed slot has been rolled back
+    uuids: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    error: str | None = None
+    failed_gpu: str | None = None
+    # Each attached process, and whether it is a `gpuslice run`, whose descendants belong to the slot but not itself.
+    attached: list[tuple[Proc, bool]] = []
+
+
+class CardRecord(BaseModel):
+    made: list[Placement] = []
+    mps_uid: int | None = None
+    compute_mode_before: int | None = None
+    slice_length: SliceLength | None = None
+
+
+class ThisBoot(BaseModel):
+    format: Literal[1] = 1
+    slots: dict[str, SlotRecord] = {}
+    cards: dict[str, CardRecord] = {}
+
+
+class Lasting(BaseModel):
+    format: Literal[1] = 1
+    cluster_id: str | None = None
+    term: int = 0
+    pins: dict[str, Pin] = {}
+    # The driver tells these only with MIG on (names) or off (links).
+    profile_names: dict[str, dict[int, str]] = {}
+    links: dict[str, dict[str, str]] = {}
+
+
+class Journal:
+    def __init__(self, folder: Path, boot_id: str) -> None:
+        self._lasting_path, self._boot_path = folder / "agent.json", folder / f"boot-{boot_id}.json"
+        for path in set(folder.glob("boot-*")) - {self._boot_path}:
+            path.unlink()
+        self.lasting, self.boot = _read(Lasting, self._lasting_path), _read(ThisBoot, self._boot_path)
+        self._saved = self.lasting.model_dump_json()
+
+    def save(self) -> None:
+        # No fsync: all that this describes ends with the boot.
+        write_private(self._boot_path, self.boot.model_dump_json(), durable=False)
+
+    def save_lasting(self) -> None:
+        if (text := self.lasting.model_dump_json()) != self._saved:
+            write_private(self._lasting_path, text)
+            self._saved = text
+
+
+def _read(model: type[M], path: Path) -> M:
+    try:
+        return model.model_validate_json(path.read_bytes()) if path.exists() else model()
+    except ValidationError as error:
+        raise Error(f"{path} is damaged or from a newer gpuslice ({first_problem(error)[1]})") from None

@@ -1,0 +1,84 @@
+"""The host under the agent. The simulator gives its own, and the agent's code is the same on both."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpuslice_shared.accounts import account, uid_for, user_name
+from gpuslice_shared.errors import Error
+from gpuslice_shared.units import MIB
+
+_TOOL_TIMEOUT_S = 20
+
+
+class Failure(Error):
+    """The hardware or one of NVIDIA's programs did not do what was asked."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    boot_id: str
+    cpus: float
+    memory_mib: int
+    privileged: bool
+    nvml_worker: tuple[str, ...] = (sys.executable, "-P", "-m", "gpuslice_agent.nvml.worker")
+    tool_path: str = os.environ.get("PATH", os.defpath)
+    daemon_uid: Callable[[str], int | None] = uid_for
+    slot_env: Mapping[str, str] = field(default_factory=dict)
+    simulated: bool = False
+
+    @classmethod
+    def real(cls) -> "Machine":
+        return cls(
+            boot_id=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+            cpus=len(os.sched_getaffinity(0)),
+            memory_mib=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB,
+            privileged=os.geteuid() == 0,
+        )
+
+    def has(self, program: str) -> bool:
+        return shutil.which(program, path=self.tool_path) is not None
+
+    async def run(
+        self, *command: str, env: Mapping[str, str] | None = None, uid: int | None = None, stdin: str | None = None
+    ) -> str:
+        """Run one of NVIDIA's programs, and return what it printed."""
+        # A file, not a pipe: a daemon that the program leaves behind would hold a pipe open.
+        with os.fdopen(os.memfd_create("output"), "w+", errors="replace") as output:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *command,
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    env={"PATH": self.tool_path, **(env or {})},
+                    cwd="/",
+                    start_new_session=True,
+                    **_identity(uid),
+                )
+            except OSError as error:
+                raise Failure(f"{command[0]} could not be run: {error.strerror}") from None
+            try:
+                await asyncio.wait_for(process.communicate((stdin or "").encode()), _TOOL_TIMEOUT_S)
+            except TimeoutError:
+                process.kill()
+                raise Failure(f"{command[0]} did not finish within {_TOOL_TIMEOUT_S} s") from None
+            output.seek(0)
+            text = output.read(2**16).strip()
+        if process.returncode:
+            raise Failure(f"{command[0]} failed: {' '.join(text.split())[:200] or process.returncode}")
+        return text
+
+
+def _identity(uid: int | None) -> dict[str, Any]:
+    if uid is None or uid == os.geteuid():
+        return {}
+    found = account(user_name(uid))
+    # With the user's groups, since the device files may be open only to one of them.
+    groups = os.getgrouplist(found.pw_name, found.pw_gid) if found else []
+    return {"user": uid, "group": found.pw_gid if found else uid, "extra_groups": groups}

@@ -1,0 +1,43 @@
+"""The agent's Prometheus metrics. A figure that the driver does not give is left out."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gpuslice_agent.agent import Agent
+from gpuslice_shared.units import MIB
+from gpuslice_shared.wire import Inventory, Report
+
+
+class Metrics(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self._agent, self._loop = agent, asyncio.get_running_loop()
+
+    async def _read(self) -> tuple[Report, Inventory]:
+        return self._agent.report(""), self._agent.hardware.inventory()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        # This is the server's thread, and only the event loop may read the agent.
+        report, inventory = asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(10)
+        labels = ["gpu", "uuid"]
+        healthy = GaugeMetricFamily("gpuslice_agent_gpu_healthy", "1 while it can take work", labels=labels)
+        busy = GaugeMetricFamily("gpuslice_agent_gpu_utilization_ratio", "Share of time with work", labels=labels)
+        memory = GaugeMetricFamily("gpuslice_agent_gpu_memory_bytes", "GPU memory", labels=[*labels, "kind"])
+        slots = GaugeMetricFamily("gpuslice_agent_slots", "Slots on this host", labels=["state"])
+        infos = {info.uuid: info for info in inventory.gpus}
+        for status in report.gpus:
+            info = infos[status.uuid]
+            names = [str(info.index), info.uuid]
+            healthy.add_metric(names, status.problem is None)
+            if status.utilization is not None:
+                busy.add_metric(names, status.utilization / 100)
+            for kind, mib in (("usable", info.usable_mib), ("used", status.used_mib), ("outside", status.outside_mib)):
+                if mib is not None:
+                    memory.add_metric([*names, kind], mib * MIB)
+        states = Counter(slot.state for slot in report.slots)
+        for state in ("preparing", "ready", "failed", "ending"):
+            slots.add_metric([state], states[state])
+        yield from (healthy, busy, memory, slots)

@@ -1,0 +1,66 @@
+"""The calls that change a card."""
+
+from ctypes import byref, c_uint
+from typing import Any
+
+import pynvml as nv
+
+from gpuslice_agent.nvml.sampling import gpu_instances
+from gpuslice_agent.nvml.session import Refusal, handle, optional, restart
+
+_HINTS = {
+    nv.NVML_ERROR_IN_USE: "something holds the card; look for DCGM, nvsm, a monitor or the nvidia_drm module",
+    nv.NVML_ERROR_RESET_REQUIRED: "the card needs a reset, or its virtual machine a reboot",
+    nv.NVML_ERROR_NOT_SUPPORTED: "the card needs a reset, or its virtual machine a reboot",
+}
+_ROOM_FOR_COMPUTE_INSTANCES = 16
+
+
+def set_compute_mode(index: int, uuid: str, mode: int) -> None:
+    nv.nvmlDeviceSetComputeMode(handle(index, uuid), mode)
+
+
+def set_mig_mode(index: int, uuid: str, enabled: bool) -> None:
+    restart()
+    # The activation status comes back as a value; it is not raised.
+    status = nv.nvmlDeviceSetMigMode(handle(index, uuid), int(enabled))
+    restart()
+    current, pending = nv.nvmlDeviceGetMigMode(handle(index, uuid))
+    if current == enabled:
+        return
+    if pending != current:  # left pending, it would strike at the next reset, under whatever runs then
+        nv.nvmlDeviceSetMigMode(handle(index, uuid), current)
+    raise Refusal(f"the change stayed pending and was taken back: {_HINTS.get(status) or nv.NVMLError(status)}")
+
+
+def create(index: int, uuid: str, profile_id: int, start: int, size: int) -> None:
+    spot = nv.c_nvmlGpuInstancePlacement_t(start, size)
+    instance = nv.nvmlDeviceCreateGpuInstanceWithPlacement(handle(index, uuid), profile_id, byref(spot))
+    try:
+        profiles = _compute_profiles(instance)
+        if not profiles:
+            raise Refusal("the driver offers no compute instance in it")
+        # The widest, then the one with most SMs; among equals the first, which is the ordinary one.
+        best = max(profiles, key=lambda profile: (profile.sliceCount, profile.multiprocessorCount))
+        nv.nvmlGpuInstanceCreateComputeInstance(instance, best.id)
+    except (nv.NVMLError, Refusal):
+        nv.nvmlGpuInstanceDestroy(instance)
+        raise
+
+
+def destroy(index: int, uuid: str, profile_id: int, start: int) -> None:
+    """Harmless if the instance, or its compute instance, is already gone."""
+    for instance, info in gpu_instances(handle(index, uuid), profile_id):
+        if info.placement.start != start:
+            continue
+        for profile in _compute_profiles(instance):
+            inner, count = (nv.c_nvmlComputeInstance_t * _ROOM_FOR_COMPUTE_INSTANCES)(), c_uint()
+            nv.nvmlGpuInstanceGetComputeInstances(instance, profile.id, inner, byref(count))
+            for compute_instance in inner[: count.value]:
+                nv.nvmlComputeInstanceDestroy(compute_instance)
+        nv.nvmlGpuInstanceDestroy(instance)
+
+
+def _compute_profiles(instance: Any) -> list[Any]:
+    enums = range(nv.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
+    return [p for enum in enums if (p := optional(nv.nvmlGpuInstanceGetComputeInstanceProfileInfo, instance, enum, 0))]

@@ -1,0 +1,97 @@
+"""What a card is: the facts that change only with the hardware or the driver."""
+
+import math
+import uuid as uuids
+from ctypes import byref, c_uint
+from typing import Any
+
+import pynvml as nv
+
+from gpuslice_agent.nvml.sampling import memory
+from gpuslice_agent.nvml.session import handle, optional, profile_infos
+
+_FABRIC_COMPLETE = 3
+_NODE_SET_WORDS = 16
+# How the driver ends the names of these kinds of profile, by the end of their enum's name.
+_SUFFIXES = {"_REV1": "+me", "_GFX": "+gfx", "_NO_ME": "-me", "_ALL_ME": "+me.all"}
+
+
+def system() -> dict[str, Any]:
+    return {"driver_version": optional(nv.nvmlSystemGetDriverVersion), "count": nv.nvmlDeviceGetCount()}
+
+
+def describe(index: int) -> dict[str, Any]:
+    uuid = nv.nvmlDeviceGetUUID(nv.nvmlDeviceGetHandleByIndex(index))
+    device = handle(index, uuid)
+    capability = optional(nv.nvmlDeviceGetCudaComputeCapability, device)
+    mig_mode = optional(nv.nvmlDeviceGetMigMode, device)
+    total, usable, _ = memory(device) or (None, None, None)
+    infos = profile_infos(index, uuid, bool(mig_mode[0])) if mig_mode else {}
+    return {
+        "uuid": uuid,
+        "index": index,
+        "model": optional(nv.nvmlDeviceGetName, device) or "unknown",
+        "minor": optional(nv.nvmlDeviceGetMinorNumber, device),
+        "compute_capability": "{}.{}".format(*capability) if capability else None,
+        "usable_mib": usable,
+        "numa": _numa(device),
+        "clique": optional(_clique, device),
+        "profiles": _profiles(device, infos, total),
+        "named": all(hasattr(info, "name") for info in infos.values()),
+    }
+
+
+def _numa(device: Any) -> int | None:
+    # nvmlDeviceGetNumaNodeId means something else: a GPU whose own memory is a NUMA node.
+    words = optional(nv.nvmlDeviceGetMemoryAffinity, device, _NODE_SET_WORDS, nv.NVML_AFFINITY_SCOPE_NODE) or ()
+    nodes: int = sum(word << 64 * place for place, word in enumerate(words))
+    return nodes.bit_length() - 1 if nodes.bit_count() == 1 else None
+
+
+def _clique(device: Any) -> str | None:
+    info = nv.c_nvmlGpuFabricInfo_v2_t()
+    nv.nvmlDeviceGetGpuFabricInfoV(device, byref(info))
+    # An ordinary NVSwitch host also says "complete", but with a cluster UUID of zeros.
+    if info.state != _FABRIC_COMPLETE or info.status != nv.NVML_SUCCESS or not any(info.clusterUuid):
+        return None
+    return f"{uuids.UUID(bytes=bytes(info.clusterUuid))}.{info.cliqueId}"
+
+
+def _placements(device: Any, profile_id: int) -> list[Any]:
+    count = c_uint()
+    nv.nvmlDeviceGetGpuInstancePossiblePlacements(device, profile_id, None, byref(count))
+    spots = (nv.c_nvmlGpuInstancePlacement_t * count.value)()
+    nv.nvmlDeviceGetGpuInstancePossiblePlacements(device, profile_id, spots, byref(count))
+    return list(spots[: count.value])
+
+
+def _profiles(device: Any, infos: dict[int, Any], total_mib: int | None) -> list[dict[str, Any]]:
+    spots = {enum: optional(_placements, device, info.id) or [] for enum, info in infos.items()}
+    slices = max((spot.start + spot.size for listed in spots.values() for spot in listed), default=0)
+    total_mib = total_mib or max((info.memorySizeMB for info in infos.values()), default=0)
+    profiles = []
+    for enum, info in infos.items():
+        size = spots[enum][0].size if spots[enum] else 0
+        # Slices, where known, give the share exactly; the MiB of a profile drift from driver to driver.
+        share = size / slices if size else math.ceil(8 * info.memorySizeMB / total_mib) / 8
+        name = getattr(info, "name", "") or _name(enum, info.sliceCount, share * math.ceil(total_mib / 1024))
+        profiles.append(
+            {
+                "id": info.id,
+                "name": name.removeprefix("MIG ").lower(),
+                "memory_mib": info.memorySizeMB,
+                "sms": info.multiprocessorCount,
+                "max_count": info.instanceCount,
+                "size": size,
+                "starts": sorted(spot.start for spot in spots[enum]),
+            }
+        )
+    return sorted(profiles, key=lambda profile: (profile["memory_mib"], profile["sms"], profile["name"]))
+
+
+def _name(enum: int, compute_slices: int, gib: float) -> str:
+    """The driver's naming rule, for when it gives no name."""
+    prefix = "NVML_GPU_INSTANCE_PROFILE_"
+    constant = next(name for name, value in vars(nv).items() if name.startswith(prefix) and value == enum)
+    suffix = next((suffix for ending, suffix in _SUFFIXES.items() if constant.endswith(ending)), "")
+    return f"{compute_slices}g.{math.floor(gib + 0.5)}gb{suffix}"

@@ -1,0 +1,112 @@
+"""What a card is doing now."""
+
+from ctypes import byref, c_uint
+from typing import Any
+
+import pynvml as nv
+
+from gpuslice_agent.nvml.session import MIB, handle, optional, profile_infos
+
+_NO_INSTANCE = 0xFFFFFFFF
+# Some cards understate how many instances they can have, and the driver writes past a buffer of that size.
+_ROOM_FOR_INSTANCES = 32
+
+
+def memory(device: Any) -> tuple[int, int, int] | None:
+    """Total, usable and used MiB. Version 1 cannot tell the driver's own reservation from use."""
+    if info := optional(nv.nvmlDeviceGetMemoryInfo, device, version=nv.nvmlMemory_v2):
+        return info.total // MIB, (info.total - info.reserved) // MIB, (info.total - info.reserved - info.free) // MIB
+    info = optional(nv.nvmlDeviceGetMemoryInfo, device)
+    return (info.total // MIB, info.total // MIB, info.used // MIB) if info else None
+
+
+def sample(index: int, uuid: str) -> dict[str, Any]:
+    device = handle(index, uuid)
+    enabled, pending = optional(nv.nvmlDeviceGetMigMode, device) or (None, None)
+    children = mig_devices(device) if enabled else []
+    used, processes = _used(device, children), _processes(device, children)
+    if used and (again := _used(device, children)) is not None:
+        used = min(used, again)  # so that a process that came or went between the calls leaves no stray memory
+    rates = optional(nv.nvmlDeviceGetUtilizationRates, device)
+    return {
+        "used_mib": used,
+        "utilization": rates.gpu if rates else None,
+        "mig_enabled": enabled,
+        "mig_pending": pending,
+        "compute_mode": optional(nv.nvmlDeviceGetComputeMode, device),
+        "processes": processes,
+        "instances": _instances(device, profile_infos(index, uuid, True), children) if enabled else [],
+    }
+
+
+def mig_devices(device: Any) -> list[tuple[int, Any]]:
+    """Each compute instance's GPU instance id and handle. Indices have gaps, and handles must not be kept."""
+    slots = range(nv.nvmlDeviceGetMaxMigDeviceCount(device))
+    children = (optional(nv.nvmlDeviceGetMigDeviceHandleByIndex, device, slot) for slot in slots)
+    return [(nv.nvmlDeviceGetGpuInstanceId(child), child) for child in children if child is not None]
+
+
+def gpu_instances(device: Any, profile_id: int) -> list[tuple[Any, Any]]:
+    handles, count = (nv.c_nvmlGpuInstance_t * _ROOM_FOR_INSTANCES)(), c_uint()
+    nv.nvmlDeviceGetGpuInstances(device, profile_id, handles, byref(count))
+    return [(instance, nv.nvmlGpuInstanceGetInfo(instance)) for instance in handles[: count.value]]
+
+
+def _used(device: Any, children: list[tuple[int, Any]]) -> int | None:
+    if whole := memory(device):
+        return whole[2]
+    parts = [part[2] for child in dict(children).values() if (part := memory(child))]
+    return sum(parts) if parts else None
+
+
+def _listed(device: Any) -> dict[tuple[int, int], dict[str, Any]] | None:
+    found = {}
+    answered = False
+    for kind, call in (
+        ("graphics", nv.nvmlDeviceGetGraphicsRunningProcesses),
+        ("compute", nv.nvmlDeviceGetComputeRunningProcesses),
+        ("compute", nv.nvmlDeviceGetMPSComputeRunningProcesses),
+    ):
+        processes = optional(call, device)
+        answered |= processes is not None
+        for process in processes or ():
+            if 0 < process.pid < 2**31:  # some drivers' structs do not match the binding
+                found[process.pid, process.gpuInstanceId] = {
+                    "pid": process.pid,
+                    "kind": kind,
+                    "memory_mib": None if process.usedGpuMemory is None else -(-process.usedGpuMemory // MIB),
+                    "instance": None if process.gpuInstanceId == _NO_INSTANCE else process.gpuInstanceId,
+                }
+    return found if answered else None
+
+
+def _processes(device: Any, children: list[tuple[int, Any]]) -> list[dict[str, Any]]:
+    found = _listed(device)
+    if found is None:  # without root, a MIG card answers only through its instances
+        found = {}
+        for _, child in children:
+            found |= _listed(child) or {}
+    return list(found.values())
+
+
+def _instances(device: Any, profiles: dict[int, Any], children: list[tuple[int, Any]]) -> list[dict[str, Any]]:
+    found: dict[int, dict[str, Any]] = {}
+    # A GPU instance without a compute instance has no MIG handle, so it shows only here.
+    for profile in profiles.values():
+        for _, info in optional(gpu_instances, device, profile.id) or ():
+            found[info.id] = {
+                "profile_id": profile.id,
+                "start": info.placement.start,
+                "size": info.placement.size,
+                "memory_mib": profile.memorySizeMB,
+                "sms": profile.multiprocessorCount,
+            }
+    # Compute instances of one GPU instance share its memory, so only the first is a device.
+    for instance_id, child in reversed(children):
+        attributes = nv.nvmlDeviceGetAttributes(child)
+        found.setdefault(instance_id, {"memory_mib": attributes.memorySizeMB}).update(
+            uuid=nv.nvmlDeviceGetUUID(child),
+            name=nv.nvmlDeviceGetName(child).rpartition(" ")[2].lower(),
+            sms=attributes.multiprocessorCount,
+        )
+    return [{"id": instance_id, **instance} for instance_id, instance in sorted(found.items())]

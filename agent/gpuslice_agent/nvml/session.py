@@ -1,0 +1,64 @@
+"""The open NVML library, and its handles."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import pynvml as nv
+
+# Errors that mean "this driver, card or user gets no answer", as against "the card is sick".
+_NO_ANSWER = (
+    nv.NVML_ERROR_NOT_SUPPORTED,
+    nv.NVML_ERROR_NO_PERMISSION,
+    nv.NVML_ERROR_INVALID_ARGUMENT,
+    nv.NVML_ERROR_NOT_FOUND,
+    nv.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
+MIB = 2**20
+
+
+class Refusal(Exception):
+    """A failure that no NVML error code describes."""
+
+
+def optional(call: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """The call's result, or None where it is unknown."""
+    try:
+        return call(*args, **keywords)
+    except nv.NVMLError as error:
+        if error.value in _NO_ANSWER:
+            return None
+        raise
+
+
+@cache
+def start() -> None:
+    nv.nvmlInit()
+
+
+def restart() -> None:
+    """Let go of every card: an open session blocks a change of MIG mode, and handles do not outlive one."""
+    nv.nvmlShutdown()
+    for cached in (start, handle, profile_infos):
+        cached.cache_clear()
+    start()
+
+
+@cache
+def handle(index: int, uuid: str) -> Any:
+    # By index, because a lookup by UUID fails while any other card is lost.
+    device = nv.nvmlDeviceGetHandleByIndex(index)
+    if nv.nvmlDeviceGetUUID(device) != uuid:
+        raise Refusal("the driver has renumbered its GPUs")
+    return device
+
+
+@cache
+def profile_infos(index: int, uuid: str, mig_enabled: bool) -> dict[int, Any]:
+    """By enum. With MIG off some drivers answer only version 1, which has no name."""
+    device, infos = handle(index, uuid), {}
+    for enum in range(nv.NVML_GPU_INSTANCE_PROFILE_COUNT):
+        info = optional(nv.nvmlDeviceGetGpuInstanceProfileInfo, device, enum)
+        if info := info or optional(nv.nvmlDeviceGetGpuInstanceProfileInfo, device, enum, version=1):
+            infos[enum] = info
+    return infos

@@ -1,0 +1,80 @@
+"""Counts a card's memory to its slots or to outsiders."""
+
+from collections import Counter
+
+from gpuslice_agent.attribution import Attribution
+from gpuslice_agent.card import Card
+from gpuslice_agent.driver import SeenInstance, SeenProcess
+from gpuslice_shared import procs
+from gpuslice_shared.accounts import user_name
+from gpuslice_shared.wire import GpuStatus, Instance, Process
+
+# Memory in use that no listed process accounts for. A little is the driver's own; much is a process that we cannot see.
+_NOISE_MIB, _HIDDEN_PROCESS_MIB = 256, 1024
+_MOST_LISTED = 256
+
+
+def status_of(card: Card, attribution: Attribution) -> GpuStatus:
+    sample = card.sample
+    processes = [_process(card, seen, attribution) for seen in sample.processes]
+    outsiders = [
+        (seen, process)
+        for seen, process in zip(sample.processes, processes, strict=True)
+        if process.slot is None and process.kind != "mps_server"
+    ]
+    by_slot: Counter[str | None] = Counter()
+    for process in processes:
+        by_slot[process.slot] += process.memory_mib or 0
+    hidden = 0 if sample.mig_enabled else (sample.used_mib or 0) - by_slot.total()
+    # Where the driver hides the processes, the slots' own use is among the unaccounted memory.
+    hidden -= sum(claim.device.memory_mib for slot, claim in card.claims.items() if not by_slot[slot])
+    overrun = sum(max(0, by_slot[slot] - claim.device.memory_mib) for slot, claim in card.claims.items())
+    busy = {seen.instance for seen, _ in outsiders}
+    return GpuStatus(
+        uuid=card.uuid,
+        problem=card.problem,
+        used_mib=None if card.problem else sample.used_mib,
+        utilization=None if card.problem else sample.utilization,
+        mig_enabled=sample.mig_enabled,
+        mig_pending=sample.mig_pending,
+        outside_mib=sum(p.memory_mib or 0 for _, p in outsiders) + overrun + (hidden if hidden > _NOISE_MIB else 0),
+        outside_compute=any(p.kind == "compute" for _, p in outsiders) or hidden > _HIDDEN_PROCESS_MIB,
+        processes=tuple(sorted(processes, key=lambda process: -(process.memory_mib or 0))[:_MOST_LISTED]),
+        instances=tuple(_instance(card, seen, busy=seen.id in busy) for seen in sample.instances),
+        pin=card.pin,
+        pin_error=card.pin_error,
+    )
+
+
+def _process(card: Card, seen: SeenProcess, attribution: Attribution) -> Process:
+    server = card.mps is not None and card.mps.is_server(seen.pid)
+    slot = None if server else attribution.slot_of(seen.pid)
+    claim = card.claims.get(slot or "")
+    instance = card.instance_of(claim.device) if claim else None
+    # A slot's process that strays onto another device is an outsider there.
+    if claim is None or (instance and seen.instance not in (None, instance.id)):
+        slot = None
+    uid = procs.uid_of(seen.pid)
+    return Process(
+        pid=seen.pid,
+        user=None if uid is None else user_name(uid),
+        kind="mps_server" if server else seen.kind,
+        memory_mib=seen.memory_mib,
+        slot=slot,
+    )
+
+
+def _instance(card: Card, seen: SeenInstance, *, busy: bool) -> Instance:
+    spot = card.made(seen)
+    names = {profile.id: profile.name for profile in card.facts.profiles}
+    return Instance(
+        uuid=seen.uuid,
+        profile=names.get(-1 if seen.profile_id is None else seen.profile_id) or seen.name or "unknown",
+        profile_id=seen.profile_id,
+        start=seen.start,
+        size=seen.size,
+        memory_mib=seen.memory_mib,
+        sms=seen.sms,
+        origin="found" if spot is None else "stuck" if spot in card.stuck else "made",
+        busy=busy,
+    )
