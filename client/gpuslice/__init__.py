@@ -1,0 +1,65 @@
+"""The gpuslice client. The names in `__all__` are public; modules that begin with _ are not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from gpuslice_shared.errors import BadInput, Blocked, Conflict, Denied, Error, NotFound, Unavailable
+
+if TYPE_CHECKING:
+    from gpuslice._async import AsyncClient
+    from gpuslice._models import (
+        Capacity,
+        Change,
+        Device,
+        Explanation,
+        Filter,
+        Gpu,
+        Grant,
+        Host,
+        MigInstance,
+        MigProfile,
+        Process,
+        Reason,
+        Refused,
+        RequestFields,
+        Slot,
+        Snapshot,
+    )
+    from gpuslice._sync import Client
+
+__all__ = [
+    "AsyncClient",
+    "BadInput",
+    "Blocked",
+    "Capacity",
+    "Change",
+    "Client",
+    "Conflict",
+    "Denied",
+    "Device",
+    "Error",
+    "Explanation",
+    "Filter",
+    "Gpu",
+    "Grant",
+    "Host",
+    "MigInstance",
+    "MigProfile",
+    "NotFound",
+    "Process",
+    "Reason",
+    "Refused",
+    "RequestFields",
+    "Slot",
+    "Snapshot",
+    "Unavailable",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Loads gRPC only when it is wanted: `gpuslice agent` starts through this package too."""
+        if name not in __all__:
+            raise AttributeError(f"module 'gpuslice' has no attribute {name!r}")
+        module = {"Client": "_sync", "AsyncClient": "_async"}.get(name, "_models")
+        return getattr(import_module(f"gpuslice.{module}"), name)

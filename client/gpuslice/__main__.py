@@ -1,0 +1,3 @@
+from gpuslice._cli import main
+
+main()

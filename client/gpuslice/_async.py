@@ -1,0 +1,161 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
+
+import grpc
+
+from gpuslice._flows import CHANNEL_OPTIONS, RETRY_PAUSE_S, Call, Flow, Flows, held, renewal_pause
+from gpuslice._models import Capacity, Change, Explanation, Grant, Host, RequestFields, Snapshot, from_message
+from gpuslice_shared.errors import Error, Unavailable
+from gpuslice_shared.v1.placer_pb2 import WatchRequest
+from gpuslice_shared.v1.placer_pb2_grpc import PlacerStub
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same methods. Make it inside the loop that will use it."""
+
+    def __init__(
+        self,
+        config: str | Path | None = None,
+        *,
+        address: str | None = None,
+        token: str | None = None,
+        patience: float = 5,
+    ) -> None:
+        self._flows = Flows(config, address, token, patience)
+        self._channel = grpc.aio.insecure_channel(self._flows.address, CHANNEL_OPTIONS)
+        self._stub = PlacerStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def acquire(
+        self,
+        *,
+        timeout: float | None = None,
+        on_pending: Callable[[Grant], object] | None = None,
+        **request: Unpack[RequestFields],
+    ) -> Grant:
+        return await self._run(self._flows.acquire(request, timeout, on_pending))
+
+    @asynccontextmanager
+    async def hold(
+        self,
+        *,
+        timeout: float | None = None,
+        on_pending: Callable[[Grant], object] | None = None,
+        **request: Unpack[RequestFields],
+    ) -> AsyncIterator[Grant]:
+        grant = await self._run(self._flows.acquire(held(request), timeout, on_pending))
+        renewal = asyncio.create_task(self._keep_renewing(grant), name="gpuslice renewal")
+        try:
+            yield grant
+        finally:
+            renewal.cancel()
+            with suppress(Unavailable):  # the ttl will end it
+                await self.release(grant.id)
+
+    async def submit(self, **request: Unpack[RequestFields]) -> Grant:
+        return await self._run(self._flows.submit(request))
+
+    async def dry_run(self, **request: Unpack[RequestFields]) -> Grant:
+        return await self._run(self._flows.submit(request, dry_run=True))
+
+    async def wait(self, name: str, *, timeout: float | None = None) -> Grant:
+        return await self._run(self._flows.wait(name, timeout))
+
+    async def renew(self, name: str) -> Grant:
+        return await self._run(self._flows.renew(name))
+
+    async def release(self, name: str, *, timeout: float | None = 60) -> Grant:
+        return await self._run(self._flows.release(name, timeout))
+
+    async def get(self, name: str) -> Grant:
+        return await self._run(self._flows.get(name))
+
+    async def explain(self, name: str) -> Explanation:
+        return await self._run(self._flows.explain(name))
+
+    async def grants(
+        self,
+        *,
+        states: Sequence[str] = (),
+        user: str | None = None,
+        host: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> list[Grant]:
+        return await self._run(self._flows.grants(states, user, host, tags, limit))
+
+    async def status(self) -> Snapshot:
+        return await self._run(self._flows.status())
+
+    async def capacity(self, **request: Unpack[RequestFields]) -> Capacity:
+        return await self._run(self._flows.capacity(request))
+
+    async def watch(self, cursor: str = "") -> AsyncIterator[Change]:
+        while True:
+            stream = self._stub.Watch(WatchRequest(cursor=cursor), metadata=self._flows.metadata, wait_for_ready=True)
+            try:
+                async for change in stream:
+                    cursor = change.cursor
+                    yield from_message(change)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise self._flows.translate(error) from None
+            finally:
+                stream.cancel()
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def partition(
+        self,
+        host: str,
+        gpu: int | str,
+        mode: Literal["mig", "mps", "timeslice", "auto"],
+        *,
+        instances: Sequence[str] = (),
+        slice_length: Literal["short", "medium", "long"] | None = None,
+    ) -> Host:
+        return await self._run(self._flows.partition(host, gpu, mode, instances, slice_length))
+
+    async def manage_host(
+        self, host: str, action: Literal["cordon", "drain", "resume", "remove"], *, force: bool = False
+    ) -> Host:
+        return await self._run(self._flows.manage_host(host, action, force))
+
+    async def _keep_renewing(self, grant: Grant) -> None:
+        while True:
+            await asyncio.sleep(renewal_pause(grant))
+            with suppress(Error):
+                await self.renew(grant.id)
+
+    async def _run(self, flow: Flow[T]) -> T:
+        answer: Any = None
+        resume: Callable[[Any], Call | float] = flow.send
+        while True:
+            try:
+                step = resume(answer)
+            except StopIteration as done:
+                return cast(T, done.value)
+            try:
+                if isinstance(step, Call):
+                    answer = await getattr(self._stub, step.method)(
+                        step.message, timeout=step.timeout, metadata=self._flows.metadata
+                    )
+                else:
+                    await asyncio.sleep(step)
+                resume = flow.send
+            except BaseException as error:
+                answer, resume = error, flow.throw

@@ -1,0 +1,60 @@
+"""The command line. Each command's module is imported only when it is used, since imports cost more than a grant."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from gpuslice_shared.errors import BadInput, Error, Refusal
+
+REFUSED = 3
+_MODULES = {
+    "launch": ("demo", "up", "agent", "placer", "sim"),
+    "run": ("run", "exec"),
+    "grants": ("acquire", "show", "explain", "renew", "release", "list", "watch"),
+    "fleet": ("status", "capacity", "partition", "host"),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in _MODULES.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, names in _MODULES.items():
+            if cmd_name in names:
+                found = vars(import_module(f"gpuslice._cli.{module}")).values()
+                return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
+        return None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="gpuslice")
+def cli() -> None:
+    """Share the GPUs of plain Linux hosts.
+
+    Exit codes: 0 done, 2 bad input, 3 refused, 1 anything else.
+    """
+
+
+def say(message: object) -> None:
+    click.echo(f"gpuslice: {message}", err=True)
+
+
+def main() -> None:
+    try:
+        sys.exit(cli.main(prog_name="gpuslice", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        say(error.format_message())
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except UnicodeError:
+        say("an argument is not UTF-8 text")
+        sys.exit(2)
+    except (Error, OSError) as error:
+        say(error)
+        sys.exit(2 if isinstance(error, BadInput) else REFUSED if isinstance(error, Refusal) else 1)

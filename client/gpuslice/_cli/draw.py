@@ -1,0 +1,111 @@
+"""The fleet as a picture in the terminal. Users' text goes in as Text, never as markup."""
+
+import sys
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gpuslice._cli.text import describe_slot
+from gpuslice._models import Device, Gpu, Grant, Host
+from gpuslice_shared.units import format_size
+
+_WIDTH = 32
+_COLOURS = ("cyan", "green", "magenta", "yellow", "blue")
+_FREE, _OUTSIDE, _IDLE_INSTANCE = ".", "!", "-"
+
+
+def _console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold", min_width=_WIDTH if header == "Slots" else None)
+    return table
+
+
+def _size(mib: int | None) -> str:
+    return "unknown" if mib is None else format_size(mib)
+
+
+def _spans(gpu: Gpu, held: Sequence[tuple[str, Device]]) -> list[tuple[float, float, str, str]]:
+    """Each part of the bar: its start and length as shares of the card, its label, and its filler."""
+    slices = max((profile.size for profile in gpu.mig_profiles), default=0)
+    sizes = {profile.name: profile.size for profile in gpu.mig_profiles}
+    spans = [
+        (each.start / slices, each.size / slices, "", _IDLE_INSTANCE)
+        for each in gpu.mig_instances
+        if slices and each.start is not None and each.size
+    ]
+    usable = gpu.usable_mib or sum(each.memory_mib for each in gpu.mig_instances) or 1
+    end = 0.0
+    for name, device in held:
+        if slices and device.mig_start is not None:
+            spans.append((device.mig_start / slices, sizes.get(device.mig_profile or "", 1) / slices, name, "="))
+        else:
+            spans.append((end, device.memory_mib / usable, name, "="))
+            end += device.memory_mib / usable
+    if gpu.outside_mib and not gpu.mig_enabled:
+        spans.append((end, gpu.outside_mib / usable, "", _OUTSIDE))
+    return spans
+
+
+def _bar(gpu: Gpu, held: Sequence[tuple[str, Device]]) -> Text:
+    cells = [(_FREE, "dim")] * _WIDTH
+    for number, (start, length, label, filler) in enumerate(_spans(gpu, held)):
+        first = min(_WIDTH - 1, round(start * _WIDTH))
+        width = max(1, min(_WIDTH, round((start + length) * _WIDTH)) - first)
+        label = label if label.isascii() else ""
+        text = f"[{label[: width - 2]:{filler}<{width - 2}}]" if width > 1 and filler != _OUTSIDE else filler * width
+        style = {_OUTSIDE: "red", _IDLE_INSTANCE: "dim"}.get(filler, _COLOURS[number % len(_COLOURS)])
+        cells[first : first + width] = [(character, style) for character in text]
+    return Text.assemble(*cells, no_wrap=True)
+
+
+def _notes(gpu: Gpu) -> list[str]:
+    notes = [gpu.problem] if gpu.problem else []
+    for process in gpu.processes:
+        if process.slot is None and process.kind == "compute":
+            notes.append(
+                f"pid {process.pid} of {process.user or 'unknown'} holds {_size(process.memory_mib)} outside any slot"
+            )
+    return notes
+
+
+def draw_hosts(hosts: Sequence[Host], grants: Sequence[Grant]) -> None:
+    console = _console()
+    held: dict[str, list[tuple[str, Device]]] = {}
+    for grant in grants:
+        for device in (device for slot in grant.slots for device in slot.devices):
+            held.setdefault(device.gpu_uuid, []).append((grant.name, device))
+    for host in hosts:
+        facts = [host.state, *["cordoned"] * host.cordoned, *["simulated"] * host.simulated]
+        facts += dict.fromkeys(gpu.model for gpu in host.gpus)
+        facts += [
+            f"{host.free_cpus:g} of {host.cpus:g} CPUs free",
+            *(f"{key}={value}" for key, value in host.labels.items()),
+        ]
+        console.print(Text.assemble((host.name, "bold"), "  ", ", ".join(facts)))
+        table, notes = _table("GPU", "Mode", "Slots", "Free", "Used"), list(host.problems)
+        for gpu in host.gpus:
+            mode = (gpu.mode or "idle") + ", pinned" * gpu.pinned
+            table.add_row(
+                f"{gpu.index:>3}", mode, _bar(gpu, held.get(gpu.uuid, ())), _size(gpu.free_mib), _size(gpu.used_mib)
+            )
+            notes += [f"GPU {gpu.index}: {note}" for note in _notes(gpu)]
+        if host.gpus:
+            console.print(table)
+        for note in notes:
+            console.print(Text(f"  {note}", "red"))
+        console.print()
+
+
+def draw_grants(grants: Sequence[Grant]) -> None:
+    table = _table("Grant", "User", "State", "Where, or why not")
+    for grant in grants:
+        where = grant.reason.message if grant.reason else "\n".join(map(describe_slot, grant.slots))
+        table.add_row(*map(Text, (grant.name, grant.user, grant.state, where)))
+    _console().print(table if grants else "No grants.")

@@ -1,0 +1,68 @@
+"""A request's fields as flags. The placer checks the values, so that every way of asking gets the same answer."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def items(_: object, __: object, values: Sequence[str]) -> list[str] | None:
+    return [item.strip() for value in values for item in value.split(",")] or None
+
+
+def pairs(_: object, __: object, values: Sequence[str]) -> dict[str, str] | None:
+    found: dict[str, str] = {}
+    # A comma separates only where another KEY= follows, so that a value may hold one.
+    for item in (item for value in values for item in re.split(r",(?=[^,=]+=)", value)):
+        key, equals, text = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise click.BadParameter(f"{item!r} is not KEY=VALUE")
+        if found.setdefault(key, text) != text:
+            raise click.BadParameter(f"{key} is given twice")
+    return found or None
+
+
+def _many(*names: str, callback: Callable[..., object] = items, **settings: Any) -> Callable[[F], F]:
+    return click.option(*names, multiple=True, callback=callback, **settings)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+tags = _many("--tags", "--tag", callback=pairs, metavar="KEY=VALUE", help="Your own keys and values.")
+_REQUEST = [
+    click.option("--name", help="Asking again with the same name returns the same grant."),
+    click.option("--memory", metavar="SIZE", help="GPU memory for each device, such as 10GiB."),
+    click.option("--fraction", type=float, help="Or a share of the GPU's memory, such as 0.25."),
+    click.option("--mig-profile", metavar="NAME", help="Or a MIG profile, such as 1g.10gb. With no size: whole GPUs."),
+    click.option("--gpus", type=int, help="Devices, each on another GPU.  [default: 1]"),
+    click.option("--compute", type=int, metavar="PERCENT", help="Share of the GPU's SMs; needs mps or stronger."),
+    click.option("--isolation", metavar="MODE", help="The weakest acceptable: timeslice, mps, mig or exclusive."),
+    click.option("--cpus", type=float, help="CPUs to book."),
+    click.option("--host-memory", metavar="SIZE", help="Host memory to book."),
+    _many("--models", "--model", metavar="MODEL", help="GPU models that will do, such as h100."),
+    _many("--labels", "--label", callback=pairs, metavar="KEY=VALUE", help="Labels that the host must have."),
+    _many("--hosts", "--host", metavar="HOST", help="Hosts that will do."),
+    click.option("--link", metavar="KIND", help="How the GPUs must be joined: any, numa or nvlink."),
+    click.option("--user", help="Whom it is for; admins only."),
+    click.option("--priority", type=int, help="Higher goes first among waiters.  [default: 50]"),
+    click.option("--wait/--no-wait", default=None, help="Wait for room instead of being refused."),
+    click.option("--time-limit", metavar="DURATION", help="The longest it may be active, such as 2h."),
+    click.option("--ttl", metavar="DURATION", help="How long it lives without a renewal."),
+    tags,
+    # Known, so that the placer can say that it does not support them.
+    click.option("--members", type=int, hidden=True),
+    *(click.option(f"--{name}", hidden=True) for name in ("spread", "together", "queue", "earliest", "deadline")),
+    *(click.option(f"--{name}/--no-{name}", default=None, hidden=True) for name in ("preemptible", "requeue")),
+]
+
+
+def request(command: F) -> F:
+    for option in reversed(_REQUEST):
+        command = option(command)
+    return command
+
+
+def given(flags: dict[str, Any]) -> Any:
+    return {field: value for field, value in flags.items() if value is not None}

@@ -1,0 +1,136 @@
+"""Commands about grants."""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuslice._cli import REFUSED, flags, say
+from gpuslice._cli.text import print_grant, print_json
+from gpuslice._models import Grant, Refused
+from gpuslice._sync import Client
+from gpuslice_shared.errors import Unavailable
+
+name_argument = click.argument("name")
+
+
+def announce_wait(grant: Grant) -> None:
+    say(f"{grant.name} waits" + (f" ({grant.reason.code}): {grant.reason.message}" if grant.reason else ""))
+
+
+def with_file(path: Path | None, given: dict[str, Any]) -> Any:
+    """The file's request, with the flags laid over it."""
+    if path is None:
+        return given
+    from gpuslice_shared import files
+    from gpuslice_shared.request import Request
+
+    fields = files.load(Request, path).fields()
+    sizes = ("memory", "fraction", "mig_profile")
+    if any(size in given for size in sizes):
+        fields = {key: value for key, value in fields.items() if key not in sizes}
+    return fields | given
+
+
+file_option = click.option(
+    "-f", "--file", type=click.Path(path_type=Path), help="A request in YAML; flags override it."
+)
+
+
+@click.command()
+@flags.request
+@file_option
+@click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+@flags.as_json
+def acquire(file: Path | None, dry_run: bool, as_json: bool, **given: Any) -> int:
+    """Get a grant, which stays until it is released."""
+    request = with_file(file, flags.given(given))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a wait is withdrawn, as with Ctrl-C
+    with Client() as client:
+        try:
+            grant = client.dry_run(**request) if dry_run else client.acquire(on_pending=announce_wait, **request)
+        except Refused as refused:
+            grant = refused.grant
+    print_grant(grant, as_json=as_json, verb="would be" if dry_run else "is")
+    return {"active": 0, "refused": REFUSED, "pending": REFUSED}.get(grant.state, 1)
+
+
+@click.command()
+@name_argument
+@flags.as_json
+def show(name: str, as_json: bool) -> None:
+    """Show a grant, with its slots' environment."""
+    with Client() as client:
+        print_grant(client.get(name), as_json=as_json, with_env=True)
+
+
+@click.command()
+@name_argument
+@flags.as_json
+def explain(name: str, as_json: bool) -> None:
+    """Say why a grant waits, was refused, or is where it is."""
+    with Client() as client:
+        found = client.explain(name)
+    if as_json:
+        return print_json(found)
+    print_grant(found.grant, as_json=False)
+    if not found.grant.reason:
+        click.echo(found.summary)
+    for removed in found.filters:
+        click.echo(f"  {removed.gpus:>5} GPU{' ' if removed.gpus == 1 else 's'} {removed.why}")
+    for title, text in (("Nearest miss", found.nearest), ("What would help", found.help)):
+        if text:
+            click.echo(f"{title}: {text}")
+    return None
+
+
+@click.command()
+@name_argument
+@flags.as_json
+def renew(name: str, as_json: bool) -> int:
+    """Start a grant's ttl again."""
+    with Client() as client:
+        grant = client.renew(name)
+    print_grant(grant, as_json=as_json)
+    return 0 if grant.live and grant.state != "draining" else REFUSED
+
+
+@click.command()
+@name_argument
+@flags.as_json
+def release(name: str, as_json: bool) -> None:
+    """End a grant and its processes. Returns once the capacity is free."""
+    with Client() as client:
+        grant = client.release(name)
+    print_grant(grant, as_json=as_json)
+    if grant.state == "draining":
+        raise Unavailable(f"{name} stays booked until its host confirms the end; see `gpuslice status`")
+
+
+@click.command("list")
+@click.option("--states", "--state", multiple=True, callback=flags.items, help="Default: every live state.")
+@click.option("--user")
+@click.option("--host")
+@flags.tags
+@click.option("--limit", type=click.IntRange(0, 10**6), help="The most ended grants to list.  [default: 100]")
+@flags.as_json
+def list_grants(as_json: bool, **filters: Any) -> None:
+    """List grants."""
+    with Client() as client:
+        grants = client.grants(**flags.given(filters))
+    if as_json:
+        print_json({"grants": grants})
+    else:
+        from gpuslice._cli.draw import draw_grants
+
+        draw_grants(grants)
+
+
+@click.command()
+@click.option("--cursor", default="", help="Resume after this change.")
+def watch(cursor: str) -> None:
+    """Print a snapshot and then each change, as JSON Lines."""
+    with Client() as client:
+        for change in client.watch(cursor):
+            print_json({key: value for key, value in vars(change).items() if value is not None}, indent=None)

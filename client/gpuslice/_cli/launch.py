@@ -1,0 +1,135 @@
+"""Commands that start the other parts. Each imports its part only when run."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gpuslice._cli import flags
+from gpuslice_shared.errors import BadInput, Error, Unavailable
+from gpuslice_shared.local import DEFAULT_SOCKET, ask_agent
+from gpuslice_shared.units import parse_size
+
+if TYPE_CHECKING:
+    from gpuslice._up import LocalHost
+
+_SETTINGS = ("mig_mode", "mig_layout", "compute_mode", "time_slice")
+_path = click.Path(path_type=Path)
+
+
+@click.command()
+def demo() -> None:
+    """Show the main job on a simulated fleet, and clean up."""
+    from gpuslice_sim import demo
+
+    demo.main()
+
+
+@click.command()
+@click.option("--config", type=_path, help="[default: /etc/gpuslice/agent.yaml]")
+def agent(config: Path | None) -> None:
+    """Run a GPU host's daemon."""
+    from gpuslice_agent import daemon
+
+    daemon.main(config)
+
+
+@click.command()
+@click.option("--config", type=_path, help="[default: /etc/gpuslice/placer.yaml]")
+def placer(config: Path | None) -> None:
+    """Run the central daemon."""
+    from gpuslice_placer import daemon
+
+    daemon.main(config)
+
+
+@click.command()
+@click.option("--fleet", type=_path, help="Simulate the hosts of this file instead of using real GPUs.")
+@click.option("--dir", "folder", type=_path, help="Where state stays.  [default: ~/.local/state/gpuslice]")
+@click.option("--broker", type=click.Choice(["embedded", "mosquitto"]), default="embedded", show_default=True)
+@click.option(
+    "--may-change",
+    multiple=True,
+    callback=flags.items,
+    metavar="SETTING,...",
+    help=f"Consent to change real cards, as root: {', '.join(_SETTINGS)}.",
+)
+def up(fleet: Path | None, folder: Path | None, broker: str, may_change: list[str] | None) -> None:
+    """Run a broker, a placer and this host's agent on loopback, in the foreground."""
+    from gpuslice import _config, _up
+
+    if unknown := set(may_change or ()) - set(_SETTINGS):
+        raise BadInput(f"--may-change: {min(unknown)!r} is not one of {', '.join(_SETTINGS)}")
+    if fleet and may_change:
+        raise BadInput("--may-change: is for real cards; simulated ones may always be changed")
+    folder = (folder or _config.default_dir()).absolute()
+    with _simulated_hosts(fleet, folder) if fleet else _real_host(folder, may_change or []) as hosts:
+        _up.run(folder, hosts, broker)
+
+
+@contextmanager
+def _simulated_hosts(path: Path, folder: Path) -> "Iterator[list[LocalHost]]":
+    from gpuslice import _up
+    from gpuslice_shared import files
+    from gpuslice_sim.fleet import Fleet, hardware
+    from gpuslice_sim.host import SimHost
+
+    specs = files.load(Fleet, path).by_name()
+    with _up.claim(folder):
+        for name, spec in specs.items():
+            SimHost(_up.host_folder(folder, name)).build(hardware(name, spec))
+        yield [
+            _up.LocalHost(
+                name,
+                lambda config: [*_up.PYTHON, "gpuslice_sim.agent", str(config), str(config.parent)],
+                {"labels": dict(spec.labels), "may_change": list(_SETTINGS)},
+            )
+            for name, spec in specs.items()
+        ]
+
+
+@contextmanager
+def _real_host(folder: Path, may_change: list[str]) -> "Iterator[list[LocalHost]]":
+    from gpuslice import _up
+    from gpuslice_agent.config import default_host
+    from gpuslice_agent.daemon import check_driver
+
+    try:
+        check_driver()
+    except Error as error:
+        raise Error(f"{error}; to try gpuslice on simulated GPUs, give `up` a file with --fleet") from None
+    # Two agents on one host would each grant the same GPUs.
+    with suppress(Unavailable):
+        ask_agent(DEFAULT_SOCKET, op="host")
+        raise Error("this host's GPUs already have a gpuslice agent")
+    with socket.socket(socket.AF_UNIX) as only_one:
+        try:
+            only_one.bind("\0gpuslice-up")
+        except OSError:
+            raise Error("another `gpuslice up` already has this host's GPUs") from None
+        with _up.claim(folder):
+            command = [*_up.PYTHON, "gpuslice", "agent", "--config"]
+            yield [_up.LocalHost(default_host(), lambda config: [*command, str(config)], {"may_change": may_change})]
+
+
+@click.group()
+def sim() -> None:
+    """Work with simulated hosts."""
+
+
+@sim.command()
+@click.option("--memory", required=True, type=parse_size, metavar="SIZE")
+@click.option("--seconds", type=click.FloatRange(0, 10**9), help="[default: until it is stopped]")
+def burn(memory: int, seconds: float | None) -> None:
+    """Hold memory on the simulated device that the environment names."""
+    from gpuslice import _config
+    from gpuslice_sim.burn import burn
+
+    def folders() -> Iterator[Path]:
+        with suppress(Unavailable):
+            yield from (path.parent for path in _config.load().agents.values() if path.with_name("state.json").exists())
+
+    burn(memory, seconds, folders())

@@ -1,0 +1,177 @@
+"""`run` and `exec`: a command in a slot."""
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuslice import _config
+from gpuslice._cli import flags, say
+from gpuslice._cli.grants import announce_wait, file_option, with_file
+from gpuslice._flows import named
+from gpuslice._models import Grant, Slot
+from gpuslice._sync import Client, renewing
+from gpuslice_shared.errors import BadInput, Blocked, Conflict, Error, NotFound
+from gpuslice_shared.local import ATTACHED_VARIABLE, DEFAULT_SOCKET, SLOT_VARIABLE, ask_agent
+
+_TTL = "30s"
+_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_SI_KERNEL = 0x80
+_NOT_RUNNABLE, _NOT_FOUND = 126, 127
+_command = click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+
+
+def _local_agents(config: _config.ClientConfig) -> dict[str, Path]:
+    return config.agents or {ask_agent(DEFAULT_SOCKET, op="host")["host"]: DEFAULT_SOCKET}
+
+
+def _environment(slot: Slot) -> dict[str, str]:
+    inherited = dict(os.environ)
+    if SLOT_VARIABLE in inherited:  # started from within another slot, whose limits are not this one's
+        inherited = {
+            key: value for key, value in inherited.items() if not key.startswith(("CUDA_MPS_", "GPUSLICE_MEMORY_"))
+        }
+    return inherited | slot.env | {ATTACHED_VARIABLE: slot.id}
+
+
+def _cannot_run(program: str, cause: str | None) -> int:
+    missing = shutil.which(program) is None and not ("/" in program and Path(program).exists())
+    say(f"{program}: {'command not found' if missing else cause}")
+    return _NOT_FOUND if missing else _NOT_RUNNABLE
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@flags.request
+@file_option
+@_command
+def run(command: Sequence[str], file: Path | None, **given: Any) -> int:
+    """Run COMMAND in a slot on this host, and exit as it did. Waits for room unless told --no-wait."""
+    if shutil.which(command[0]) is None:
+        return _cannot_run(command[0], "Permission denied")
+    config = _config.load()
+    agents = _local_agents(config)
+    request = {"wait": True, "ttl": _TTL} | with_file(file, flags.given(given))
+    request["hosts"] = [host for host in agents if host in request.get("hosts", agents)]
+    if not request["hosts"]:
+        raise BadInput(f"hosts: `run` starts its command here, on {', '.join(agents)}; for another host, use `acquire`")
+    # Blocked before gRPC starts its threads, so that each signal waits for us and comes with its sender.
+    signals = {signal.SIGCHLD, *(number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN)}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    with Client(address=config.placer, token=config.token) as client:
+        _refuse_live_name(client, request.get("name"))
+        grant = _acquire(client, named(request), signals)
+        if isinstance(grant, int):
+            return grant
+        try:
+            with renewing(client, grant):
+                ask_agent(agents[grant.slots[0].host], op="attach", slot=grant.slots[0].id, supervises=True)
+                code, interrupted = _supervise(command, _environment(grant.slots[0]), signals, mask)
+        finally:
+            _release(client, grant)
+    if interrupted:  # a shell leaves its loop only if its child died of the Ctrl-C
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)
+    return code
+
+
+def _refuse_live_name(client: Client, name: str | None) -> None:
+    """Sharing the grant would let the first command to finish end the other."""
+    with suppress(NotFound):
+        if name and client.get(name).state in ("pending", "preparing", "active"):
+            raise Conflict(f"name: {name!r} is a live grant; choose another name, or join it with `gpuslice exec`")
+
+
+def _acquire(client: Client, request: Any, signals: set[signal.Signals]) -> Grant | int:
+    """The active grant, or the exit code if a signal came first."""
+    outcome: list[Grant | Exception] = []
+    main = threading.get_ident()
+
+    def acquire() -> None:
+        try:
+            outcome.append(client.acquire(on_pending=announce_wait, **request))
+        except Exception as error:
+            outcome.append(error)
+        signal.pthread_kill(main, signal.SIGCHLD)
+
+    thread = threading.Thread(target=acquire, daemon=True)
+    thread.start()
+    while (number := signal.sigwait(signals)) == signal.SIGCHLD:
+        if outcome:
+            if isinstance(outcome[0], Exception):
+                raise outcome[0]
+            return outcome[0]
+    for _ in range(2):  # twice, in case the request was still on its way
+        with suppress(Error):
+            client.release(request["name"], timeout=5)
+        thread.join(1)
+    return 128 + number
+
+
+def _supervise(
+    command: Sequence[str], env: dict[str, str], signals: set[signal.Signals], mask: Any
+) -> tuple[int, bool]:
+    """The exit code, and whether the terminal's Ctrl-C ended the command."""
+    try:
+        child = os.posix_spawnp(command[0], list(command), env, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON)
+    except OSError as error:
+        return _cannot_run(command[0], error.strerror), False
+    typed = False
+    while True:
+        info = signal.sigwaitinfo(signals)
+        if info.si_signo == signal.SIGCHLD:
+            pid, status = os.waitpid(child, os.WNOHANG)
+            if pid:
+                code = os.waitstatus_to_exitcode(status)
+                return code if code >= 0 else 128 - code, typed and code == -signal.SIGINT
+        elif info.si_code == _SI_KERNEL and info.si_signo in (signal.SIGINT, signal.SIGQUIT):
+            typed = True  # the terminal has sent it to the command too
+        else:
+            os.kill(child, info.si_signo)
+
+
+def _release(client: Client, grant: Grant) -> None:
+    try:
+        ended = client.release(grant.id, timeout=30)
+    except Error as error:
+        say(f"{grant.name} could not be released, and will expire by itself: {error}")
+        return
+    if ended.reason:
+        say(f"{ended.name} is {ended.state}: {ended.reason.message}")
+
+
+@click.command("exec")
+@click.argument("name")
+@click.option(
+    "--member", type=click.IntRange(0), help="Which member's slot, from 0.  [default: the first on this host]"
+)
+@_command
+def exec_in_slot(name: str, member: int | None, command: Sequence[str]) -> int:
+    """Run COMMAND in a slot that the grant NAME holds on this host. Put -- before COMMAND."""
+    config = _config.load()
+    agents = _local_agents(config)
+    with Client(address=config.placer, token=config.token) as client:
+        grant = client.get(name)
+    if grant.state != "active":
+        raise Blocked(f"{name} is {grant.state}, not active")
+    if member is not None and member >= len(grant.slots):
+        raise BadInput(f"member: {name} has members 0 to {len(grant.slots) - 1}")
+    wanted = grant.slots if member is None else [grant.slots[member]]
+    slot = next((slot for slot in wanted if slot.host in agents), None)
+    if slot is None:
+        raise BadInput(f"that slot is on {wanted[0].host}; run `gpuslice exec` there")
+    ask_agent(agents[slot.host], op="attach", slot=slot.id)
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), _environment(slot))
+    except OSError as error:
+        return _cannot_run(command[0], error.strerror)

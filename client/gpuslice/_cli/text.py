@@ -1,0 +1,43 @@
+"""Grants as plain text and JSON."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from gpuslice._models import Device, Grant, Slot
+from gpuslice_shared.units import format_size
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    click.echo(json.dumps(value, default=asdict, indent=indent))
+
+
+def describe_device(device: Device) -> str:
+    parts = [device.isolation, format_size(device.memory_mib)]
+    if device.mig_profile:
+        parts[0] += f" {device.mig_profile}" + (f" at {device.mig_start}" if device.mig_start is not None else "")
+    if device.compute:
+        parts.append(f"{device.compute}% compute")
+    return ", ".join(parts)
+
+
+def describe_slot(slot: Slot) -> str:
+    kinds: dict[str, list[str]] = {}
+    for device in slot.devices:
+        kinds.setdefault(describe_device(device), []).append(str(device.gpu))
+    devices = "; ".join(f"GPU {','.join(gpus)}: {kind}" for kind, gpus in kinds.items())
+    return f"{slot.host}{' (simulated)' * slot.simulated} {devices or 'without GPUs'}"
+
+
+def print_grant(grant: Grant, *, as_json: bool, with_env: bool = False, verb: str = "is") -> None:
+    if as_json:
+        return print_json(grant)
+    reason = f" ({grant.reason.code}): {grant.reason.message}" if grant.reason else ""
+    click.echo(f"{grant.name or 'The request'} {verb} {grant.state}{reason}")
+    for slot in grant.slots:
+        click.echo(f"  {slot.role + ': ' if slot.role else ''}{describe_slot(slot)}")
+        if with_env:
+            for key, value in slot.env.items():
+                click.echo(f"    {key}={value}")
+    return None

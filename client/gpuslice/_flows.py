@@ -1,0 +1,192 @@
+"""Each operation as a series of calls, written once. The sync and the async client differ only in making them."""
+
+import os
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+import grpc
+from google.protobuf.message import Message
+
+from gpuslice import _config
+from gpuslice._models import Capacity, Explanation, Grant, Host, Refused, RequestFields, Snapshot, from_message
+from gpuslice_shared.errors import BadInput, Error, Unavailable
+from gpuslice_shared.rpc import error_for
+from gpuslice_shared.v1 import placer_pb2 as pb
+
+T = TypeVar("T")
+CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 1000),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.max_receive_message_length", -1),
+]
+HOLD_TTL = "60s"
+RETRY_PAUSE_S = 0.1
+_QUICK_S = 30.0
+_LONG_POLL_S = 20.0
+
+
+class Call(NamedTuple):
+    method: str
+    message: Message
+    timeout: float | None
+
+
+# A flow yields a call to make or seconds to sleep. It is sent the answer, or thrown the error.
+Flow = Generator[Call | float, Any, T]
+
+
+def request_message(fields: RequestFields) -> pb.Request:
+    message, known = pb.Request(), pb.Request.DESCRIPTOR.fields_by_name
+    for key, value in fields.items():
+        if key not in known:
+            close = get_close_matches(key, known, 1)
+            raise BadInput(f"{key}: no such field" + (f"; did you mean {close[0]}?" if close else ""))
+        if key in ("models", "hosts") and isinstance(value, str):
+            value = [value]
+        elif key in ("memory", "host_memory", "time_limit", "ttl") and isinstance(value, int | float):
+            value = str(value)  # the placer's message says which units it takes
+        try:
+            message.MergeFrom(pb.Request(**cast("dict[str, Any]", {key: value})))
+        except (TypeError, ValueError, AttributeError):
+            raise BadInput(f"{key}: {value!r} is of the wrong type, or out of range") from None
+    return message
+
+
+class Flows:
+    def __init__(self, config: str | Path | None, address: str | None, token: str | None, patience: float) -> None:
+        if not (address and token):
+            found = _config.load(Path(config) if config else None)
+            address, token = address or found.placer, token or found.token
+        if not (token.isascii() and token.isprintable()):
+            raise BadInput("token: must be printable ASCII")
+        self.address, self._patience = address, patience
+        self.metadata = (("authorization", f"Bearer {token}"),)
+
+    def translate(self, error: grpc.RpcError) -> Error:
+        code, details = error.code(), error.details() or ""
+        kind = error_for(code)
+        # The placer's own refusals are sentences; gRPC's are not fit to show.
+        if kind is Unavailable and not details.startswith(("the placer", "host ")):
+            details = f"the placer at {self.address} does not answer"
+        return kind(details)
+
+    def call(self, method: str, message: Message, timeout: float | None = _QUICK_S) -> Flow[Any]:
+        """Every call is safe to repeat, so a placer that is restarting is waited for."""
+        give_up = None
+        while True:
+            try:
+                return (yield Call(method, message, timeout))
+            except grpc.RpcError as error:
+                give_up = give_up or time.monotonic() + self._patience
+                if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= give_up:
+                    raise self.translate(error) from None
+            yield RETRY_PAUSE_S
+
+    def _model(self, method: str, message: Message, timeout: float | None = _QUICK_S) -> Flow[Any]:
+        return from_message((yield from self.call(method, message, timeout)))
+
+    def submit(self, fields: RequestFields, *, dry_run: bool = False) -> Flow[Grant]:
+        request = request_message(fields if dry_run else named(fields))
+        return self._model("Acquire", pb.AcquireRequest(request=request, dry_run=dry_run), None)
+
+    def acquire(
+        self, fields: RequestFields, timeout: float | None, on_pending: Callable[[Grant], object] | None
+    ) -> Flow[Grant]:
+        fields, grant = named(fields), None
+        try:
+            grant = yield from self.submit(fields)
+            if grant.state == "pending":
+                if on_pending:
+                    on_pending(grant)
+                grant = yield from self._outwait(grant, timeout)
+        except BaseException as error:
+            # Interrupted or out of time: nobody is left to use the grant, so it must not start later.
+            if not isinstance(error, GeneratorExit) and (grant or not isinstance(error, Error)):
+                with suppress(Error):
+                    yield from self.release(grant.id if grant else str(fields["name"]), 0)
+            raise
+        if grant.state != "active":
+            raise Refused(grant)
+        return grant
+
+    def _outwait(self, grant: Grant, timeout: float | None) -> Flow[Grant]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while grant.state in ("pending", "preparing"):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Refused(grant)
+            try:
+                grant = yield from self.wait(grant.id, min(left, renewal_pause(grant)))
+                if grant.ttl_seconds:
+                    grant = yield from self.renew(grant.id)
+            except Unavailable:
+                yield RETRY_PAUSE_S
+        return grant
+
+    def wait(self, name: str, timeout: float | None) -> Flow[Grant]:
+        return self._model("Wait", pb.WaitRequest(name=name, timeout_seconds=timeout), _beyond(timeout))
+
+    def release(self, name: str, timeout: float | None) -> Flow[Grant]:
+        return self._model("Release", pb.ReleaseRequest(name=name, timeout_seconds=timeout), _beyond(timeout))
+
+    def renew(self, name: str) -> Flow[Grant]:
+        return self._model("Renew", pb.GrantRef(name=name))
+
+    def get(self, name: str) -> Flow[Grant]:
+        return self._model("Get", pb.GrantRef(name=name))
+
+    def explain(self, name: str) -> Flow[Explanation]:
+        return self._model("Explain", pb.GrantRef(name=name))
+
+    def status(self) -> Flow[Snapshot]:
+        return self._model("Status", pb.StatusRequest())
+
+    def capacity(self, fields: RequestFields) -> Flow[Capacity]:
+        return self._model("Capacity", pb.CapacityRequest(request=request_message(fields)))
+
+    def grants(
+        self,
+        states: Sequence[str],
+        user: str | None,
+        host: str | None,
+        tags: Mapping[str, str] | None,
+        limit: int | None,
+    ) -> Flow[list[Grant]]:
+        states = [states] if isinstance(states, str) else states
+        answer = yield from self.call(
+            "List", pb.ListRequest(states=states, user=user, host=host, tags=tags, limit=limit)
+        )
+        return [from_message(grant) for grant in answer.grants]
+
+    def partition(
+        self, host: str, gpu: int | str, mode: str, instances: Sequence[str], length: str | None
+    ) -> Flow[Host]:
+        instances = [instances] if isinstance(instances, str) else instances
+        message = pb.PartitionRequest(host=host, gpu=str(gpu), mode=mode, instances=instances, slice_length=length)
+        return self._model("Partition", message, None)
+
+    def manage_host(self, host: str, action: str, force: bool) -> Flow[Host]:
+        return self._model("ManageHost", pb.ManageHostRequest(host=host, action=action, force=force), None)
+
+
+def named(fields: RequestFields) -> RequestFields:
+    """Named here, not by the placer, so that a repeated call cannot make a second grant."""
+    return fields if fields.get("name") is not None else {**fields, "name": f"g-{os.urandom(6).hex()}"}
+
+
+def held(fields: RequestFields) -> RequestFields:
+    """With a ttl, so that a holder that dies leaks nothing."""
+    return fields if fields.get("ttl") is not None else {**fields, "ttl": HOLD_TTL}
+
+
+def renewal_pause(grant: Grant) -> float:
+    return min(_LONG_POLL_S, grant.ttl_seconds / 3) if grant.ttl_seconds else _LONG_POLL_S
+
+
+def _beyond(timeout: float | None) -> float | None:
+    return None if timeout is None else timeout + _QUICK_S

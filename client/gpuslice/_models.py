@@ -1,0 +1,253 @@
+"""What the client takes and returns. Each class mirrors the gRPC message of the same name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from gpuslice_shared.errors import Refusal
+
+Isolation = Literal["timeslice", "mps", "mig", "exclusive"]
+
+
+class RoleFields(TypedDict, total=False):
+    members: int | None
+    memory: str | None
+    fraction: float | None
+    mig_profile: str | None
+    gpus: int | None
+    compute: int | None
+    isolation: Isolation | None
+    cpus: float | None
+    host_memory: str | None
+    models: Sequence[str] | None
+    labels: Mapping[str, str] | None
+    hosts: Sequence[str] | None
+    link: Literal["any", "numa", "nvlink"] | None
+
+
+class RequestFields(RoleFields, total=False):
+    name: str | None
+    tags: Mapping[str, str] | None
+    roles: Mapping[str, RoleFields] | None
+    spread: str | None
+    together: str | None
+    queue: str | None
+    user: str | None
+    priority: int | None
+    preemptible: bool | None
+    requeue: bool | None
+    wait: bool | None
+    time_limit: str | None
+    ttl: str | None
+    earliest: str | None
+    deadline: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reason:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    gpu: int
+    uuid: str
+    isolation: Isolation
+    memory_mib: int
+    mig_profile: str | None
+    mig_start: int | None
+    compute: int | None
+    gpu_uuid: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    id: str
+    host: str
+    role: str | None
+    env: dict[str, str]
+    devices: tuple[Device, ...]
+    simulated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    id: str
+    name: str
+    state: str
+    user: str
+    queue: str
+    preemptions: int
+    reason: Reason | None
+    slots: tuple[Slot, ...]
+    tags: dict[str, str]
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+    ttl_seconds: float | None
+    time_limit_seconds: float | None
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("pending", "preparing", "active", "draining")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigProfile:
+    name: str
+    memory_mib: int
+    sms: int
+    max_count: int
+    size: int
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigInstance:
+    uuid: str | None
+    profile: str
+    start: int | None
+    size: int | None
+    memory_mib: int
+    fixed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    pid: int
+    user: str | None
+    kind: str
+    memory_mib: int | None
+    slot: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    index: int
+    uuid: str
+    usable_mib: int | None
+    free_mib: int | None
+    model: str
+    mode: Isolation | None
+    modes: tuple[Isolation, ...]
+    pinned: bool
+    slice_length: str | None
+    used_mib: int | None
+    outside_mib: int
+    utilization: int | None
+    mig_enabled: bool | None
+    mig_profiles: tuple[MigProfile, ...]
+    mig_instances: tuple[MigInstance, ...]
+    processes: tuple[Process, ...]
+    minor: int | None
+    compute_capability: str | None
+    numa: int | None
+    clique: str | None
+    links: tuple[str, ...]
+    problem: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    name: str
+    state: Literal["up", "down"]
+    gpus: tuple[Gpu, ...]
+    cordoned: bool
+    simulated: bool
+    labels: dict[str, str]
+    cpus: float
+    free_cpus: float
+    memory_mib: int
+    free_memory_mib: int
+    driver_version: str | None
+    problems: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    hosts: tuple[Host, ...]
+    grants: tuple[Grant, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """Exactly one field beside the cursor is set."""
+
+    cursor: str
+    snapshot: Snapshot | None
+    grant: Grant | None
+    host: Host | None
+    removed_host: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    slots: int
+    hosts: dict[str, int]
+    reason: Reason | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    why: str
+    gpus: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    grant: Grant
+    summary: str
+    filters: tuple[Filter, ...]
+    nearest: str | None
+    help: str | None
+
+
+class Refused(Refusal):
+    """The grant did not become active. `grant.state` and `grant.reason` say why."""
+
+    def __init__(self, grant: Grant) -> None:
+        super().__init__(grant)
+        self.grant = grant
+
+    def __str__(self) -> str:
+        grant = self.grant
+        return f"{grant.name} is {grant.state}" + (
+            f" ({grant.reason.code}): {grant.reason.message}" if grant.reason else ""
+        )
+
+
+_CLASSES: dict[str, Any] = {"CapacityResponse": Capacity} | {
+    kind.__name__: kind
+    for kind in (
+        Reason,
+        Device,
+        Slot,
+        Grant,
+        MigProfile,
+        MigInstance,
+        Process,
+        Gpu,
+        Host,
+        Snapshot,
+        Change,
+        Filter,
+        Explanation,
+    )
+}
+
+
+def from_message(message: Any) -> Any:
+    if isinstance(message, str | int | float):
+        return message
+    if isinstance(message, Mapping):
+        return dict(sorted(message.items()))
+    if isinstance(message, Sequence):
+        return tuple(map(from_message, message))
+    values = {
+        field.name: None
+        if field.has_presence and not message.HasField(field.name)
+        else from_message(getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+    }
+    return _CLASSES[message.DESCRIPTOR.name](**values)

@@ -1,0 +1,182 @@
+"""The blocking client."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
+
+import grpc
+
+from gpuslice._flows import CHANNEL_OPTIONS, RETRY_PAUSE_S, Call, Flow, Flows, held, renewal_pause
+from gpuslice._models import Capacity, Change, Explanation, Grant, Host, RequestFields, Snapshot, from_message
+from gpuslice_shared.errors import Error, Unavailable
+from gpuslice_shared.v1.placer_pb2 import WatchRequest
+from gpuslice_shared.v1.placer_pb2_grpc import PlacerStub
+
+T = TypeVar("T")
+
+
+class Client:
+    """Talks to the placer. Safe to share between threads. A grant's id serves wherever its name does."""
+
+    def __init__(
+        self,
+        config: str | Path | None = None,
+        *,
+        address: str | None = None,
+        token: str | None = None,
+        patience: float = 5,
+    ) -> None:
+        """Reads client.yaml unless given both address and token. `patience` is the seconds to wait for a restart."""
+        self._flows = Flows(config, address, token, patience)
+        self._channel = grpc.insecure_channel(self._flows.address, CHANNEL_OPTIONS)
+        self._stub = PlacerStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def acquire(
+        self,
+        *,
+        timeout: float | None = None,
+        on_pending: Callable[[Grant], object] | None = None,
+        **request: Unpack[RequestFields],
+    ) -> Grant:
+        """Return an active grant, or raise Refused. A wait that times out or is interrupted is withdrawn."""
+        return self._run(self._flows.acquire(request, timeout, on_pending))
+
+    @contextmanager
+    def hold(
+        self,
+        *,
+        timeout: float | None = None,
+        on_pending: Callable[[Grant], object] | None = None,
+        **request: Unpack[RequestFields],
+    ) -> Iterator[Grant]:
+        """Acquire, renew in the background, and release at the end. The ttl is 60s unless given."""
+        grant = self._run(self._flows.acquire(held(request), timeout, on_pending))
+        try:
+            with renewing(self, grant):
+                yield grant
+        finally:
+            with suppress(Unavailable):  # the ttl will end it
+                self.release(grant.id)
+
+    def submit(self, **request: Unpack[RequestFields]) -> Grant:
+        """Return the grant as it is once decided: active, pending or refused."""
+        return self._run(self._flows.submit(request))
+
+    def dry_run(self, **request: Unpack[RequestFields]) -> Grant:
+        """What `submit` would return. Changes nothing."""
+        return self._run(self._flows.submit(request, dry_run=True))
+
+    def wait(self, name: str, *, timeout: float | None = None) -> Grant:
+        """Return once the grant is neither pending nor preparing, or as it stands after `timeout` seconds."""
+        return self._run(self._flows.wait(name, timeout))
+
+    def renew(self, name: str) -> Grant:
+        return self._run(self._flows.renew(name))
+
+    def release(self, name: str, *, timeout: float | None = 60) -> Grant:
+        """Return once the capacity is free, or with the grant still draining after `timeout` seconds."""
+        return self._run(self._flows.release(name, timeout))
+
+    def get(self, name: str) -> Grant:
+        return self._run(self._flows.get(name))
+
+    def explain(self, name: str) -> Explanation:
+        return self._run(self._flows.explain(name))
+
+    def grants(
+        self,
+        *,
+        states: Sequence[str] = (),
+        user: str | None = None,
+        host: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> list[Grant]:
+        """The live grants, or those in `states`. `limit` bounds the ended ones, newest first."""
+        return self._run(self._flows.grants(states, user, host, tags, limit))
+
+    def status(self) -> Snapshot:
+        return self._run(self._flows.status())
+
+    def capacity(self, **request: Unpack[RequestFields]) -> Capacity:
+        """How many slots of this shape fit now, and where."""
+        return self._run(self._flows.capacity(request))
+
+    def watch(self, cursor: str = "") -> Iterator[Change]:
+        """A snapshot, then each change. After an outage it resumes, or starts again with a snapshot."""
+        while True:
+            stream = self._stub.Watch(WatchRequest(cursor=cursor), metadata=self._flows.metadata, wait_for_ready=True)
+            try:
+                for change in stream:
+                    cursor = change.cursor
+                    yield from_message(change)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise self._flows.translate(error) from None
+            finally:
+                stream.cancel()
+            time.sleep(RETRY_PAUSE_S)
+
+    def partition(
+        self,
+        host: str,
+        gpu: int | str,
+        mode: Literal["mig", "mps", "timeslice", "auto"],
+        *,
+        instances: Sequence[str] = (),
+        slice_length: Literal["short", "medium", "long"] | None = None,
+    ) -> Host:
+        """Pin a GPU, or with "auto" hand it back. Returns once its agent has done so."""
+        return self._run(self._flows.partition(host, gpu, mode, instances, slice_length))
+
+    def manage_host(
+        self, host: str, action: Literal["cordon", "drain", "resume", "remove"], *, force: bool = False
+    ) -> Host:
+        return self._run(self._flows.manage_host(host, action, force))
+
+    def _run(self, flow: Flow[T]) -> T:
+        answer: Any = None
+        resume: Callable[[Any], Call | float] = flow.send
+        while True:
+            try:
+                step = resume(answer)
+            except StopIteration as done:
+                return cast(T, done.value)
+            try:
+                if isinstance(step, Call):
+                    answer = getattr(self._stub, step.method)(
+                        step.message, timeout=step.timeout, metadata=self._flows.metadata
+                    )
+                else:
+                    time.sleep(step)
+                resume = flow.send
+            except BaseException as error:
+                answer, resume = error, flow.throw
+
+
+@contextmanager
+def renewing(client: Client, grant: Grant) -> Iterator[None]:
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(renewal_pause(grant)):
+            with suppress(Error, ValueError):  # gRPC raises ValueError once the client is closed
+                client.renew(grant.id)
+
+    threading.Thread(target=renew, name="gpuslice renewal", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,0 +1,1 @@
+"""The simulated NVIDIA driver, fleet files and the demo. All of it is private."""

@@ -1,0 +1,33 @@
+"""The real agent, on a simulated host: `python -m gpuslice_sim.agent CONFIG HOST_FOLDER`."""
+
+import os
+import sys
+from pathlib import Path
+
+from gpuslice_agent import daemon
+from gpuslice_agent.machine import Machine
+from gpuslice_shared.errors import Error
+from gpuslice_sim.host import HOST_VARIABLE, SimHost
+
+
+def machine(host: SimHost) -> Machine:
+    state = host.read()
+    return Machine(
+        boot_id=state.boot_id,
+        cpus=state.cpus,
+        memory_mib=state.memory_mib,
+        privileged=state.privileged,
+        nvml_worker=(sys.executable, "-P", "-m", "gpuslice_sim.driver", str(host.folder)),
+        tool_path=str(host.folder / "bin"),
+        # A simulated host's users need no accounts here, and only we can write its files.
+        daemon_uid=lambda _: os.geteuid(),
+        slot_env={HOST_VARIABLE: str(host.folder)},
+        simulated=True,
+    )
+
+
+if __name__ == "__main__":
+    try:
+        daemon.main(Path(sys.argv[1]), machine(SimHost(Path(sys.argv[2]))))
+    except Error as error:
+        sys.exit(f"gpuslice: {error}")

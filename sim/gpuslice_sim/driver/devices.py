@@ -1,0 +1,145 @@
+"""Sessions, identity, memory and processes."""
+
+import ctypes
+import os
+from functools import partial
+
+import pynvml as nv
+
+from gpuslice_shared import procs
+from gpuslice_sim.driver.library import MIB, Library, Target, at, export, fill, put, put_text, require
+from gpuslice_sim.host import Node, profile_of, running
+
+_NO_INSTANCE = 0xFFFFFFFF
+
+
+@export("nvmlInitWithFlags", "u", writes=True)
+def init(lib: Library, flags: int) -> None:
+    lib.users += 1
+    lib.state.sessions.append(procs.find(os.getpid()))
+
+
+@export("nvmlShutdown", "", writes=True)
+def shutdown(lib: Library) -> None:
+    lib.users -= 1
+    if not lib.users:
+        lib.monitoring = False
+        lib.state.sessions = [session for session in lib.state.sessions if session[0] != os.getpid()]
+
+
+@export("nvmlSystemGetDriverVersion", "pu")
+def driver_version(lib: Library, out: int, room: int) -> None:
+    put_text(out, room, "simulated")
+
+
+@export("nvmlDeviceGetCount_v2", "p")
+def count(lib: Library, out: int) -> None:
+    put(out, len(lib.state.gpus))
+
+
+@export("nvmlDeviceGetHandleByIndex_v2", "up")
+def by_index(lib: Library, index: int, out: int) -> None:
+    require(index < len(lib.state.gpus), nv.NVML_ERROR_INVALID_ARGUMENT)
+    lib.check_faults(index, "nvmlDeviceGetHandleByIndex_v2")
+    put(out, Target(index, lib.state.gpus[index]).handle("D"), ctypes.c_void_p)
+
+
+@export("nvmlDeviceGetHandleByUUID", "pp")
+def by_uuid(lib: Library, text: int, out: int) -> None:
+    uuids = [gpu.uuid for gpu in lib.state.gpus]
+    for index in range(len(uuids)):  # any lost card spoils the search
+        lib.check_faults(index, "nvmlDeviceGetHandleByUUID")
+    wanted = ctypes.string_at(text).decode()
+    require(wanted in uuids, nv.NVML_ERROR_NOT_FOUND)
+    by_index(lib, uuids.index(wanted), out)
+
+
+@export("nvmlDeviceGetUUID", "dpu")
+def uuid(lib: Library, target: Target, out: int, room: int) -> None:
+    put_text(out, room, (target.inner or target.gpu).uuid)
+
+
+@export("nvmlDeviceGetName", "dpu")
+def name(lib: Library, target: Target, out: int, room: int) -> None:
+    profile = _profile(target)
+    put_text(out, room, target.gpu.product + (f" MIG {profile.name}" if profile else ""))
+
+
+@export("nvmlDeviceGetMinorNumber", "Dp")
+def minor(lib: Library, target: Target, out: int) -> None:
+    put(out, target.gpu.minor)
+
+
+@export("nvmlDeviceGetCudaComputeCapability", "Dpp")
+def capability(lib: Library, target: Target, *outs: int) -> None:
+    require(target.gpu.compute_capability, nv.NVML_ERROR_NOT_SUPPORTED)
+    for out, part in zip(outs, target.gpu.compute_capability.split("."), strict=True):
+        put(out, int(part))
+
+
+def _profile(target: Target) -> Node | None:
+    return profile_of(target.gpu, target.instance.profile_id) if target.instance else None
+
+
+def _on(lib: Library, target: Target) -> list[Node]:
+    require(lib.state.privileged or target.instance or not target.gpu.mig, nv.NVML_ERROR_NO_PERMISSION)
+    lib.monitoring = True
+    return running(lib.state, target.index, target.instance.id if target.instance else None)
+
+
+def _memory(lib: Library, target: Target) -> tuple[int, int, int]:
+    profile, used = _profile(target), sum(process.mib for process in _on(lib, target))
+    total, reserved = (profile.memory_mib, 0) if profile else (target.gpu.total_mib, target.gpu.reserved_mib)
+    return total * MIB, reserved * MIB, min(used, total - reserved) * MIB
+
+
+@export("nvmlDeviceGetMemoryInfo", "dp")
+def memory_v1(lib: Library, target: Target, out: int) -> None:
+    total, reserved, used = _memory(lib, target)
+    fill(out, nv.c_nvmlMemory_t, total=total, used=used + reserved, free=total - reserved - used)
+
+
+@export("nvmlDeviceGetMemoryInfo_v2", "dp")
+def memory_v2(lib: Library, target: Target, out: int) -> None:
+    require(at(out, nv.c_nvmlMemory_v2_t).version == nv.nvmlMemory_v2, nv.NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
+    total, reserved, used = _memory(lib, target)
+    fill(out, nv.c_nvmlMemory_v2_t, total=total, reserved=reserved, used=used, free=total - reserved - used)
+
+
+@export("nvmlDeviceGetUtilizationRates", "Dp")
+def utilization(lib: Library, target: Target, out: int) -> None:
+    require(not target.gpu.mig, nv.NVML_ERROR_NOT_SUPPORTED)
+    fill(out, nv.c_nvmlUtilization_t, gpu=min(100, 25 * len(_on(lib, target))), memory=0)
+
+
+def _processes(kind: str, lib: Library, target: Target, size: int, out: int | None) -> None:
+    listed = [process for process in _on(lib, target) if process.kind == kind]
+    room = at(size, ctypes.c_uint).value
+    put(size, len(listed))
+    require(len(listed) <= room, nv.NVML_ERROR_INSUFFICIENT_SIZE)
+    for place, process in enumerate(listed):
+        fill(
+            (out or 0) + place * ctypes.sizeof(nv.c_nvmlProcessInfo_t),
+            nv.c_nvmlProcessInfo_t,
+            pid=process.proc[0],
+            usedGpuMemory=process.mib * MIB,
+            gpuInstanceId=_NO_INSTANCE if process.instance is None else process.instance,
+            computeInstanceId=_NO_INSTANCE if process.instance is None else 0,
+        )
+
+
+for _word, _kind in (("Compute", "compute"), ("Graphics", "graphics"), ("MPSCompute", "mps")):
+    export(f"nvmlDeviceGet{_word}RunningProcesses_v3", "dpp")(partial(_processes, _kind))
+
+
+@export("nvmlDeviceGetComputeMode", "Dp")
+def compute_mode(lib: Library, target: Target, out: int) -> None:
+    put(out, target.gpu.compute_mode)
+
+
+@export("nvmlDeviceSetComputeMode", "Du", writes=True)
+def set_compute_mode(lib: Library, target: Target, mode: int) -> None:
+    require(lib.state.privileged, nv.NVML_ERROR_NO_PERMISSION)
+    require(not target.gpu.mig, nv.NVML_ERROR_NOT_SUPPORTED)
+    require(mode in (0, 2, 3), nv.NVML_ERROR_INVALID_ARGUMENT)
+    target.gpu.compute_mode = mode

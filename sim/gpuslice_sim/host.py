@@ -1,0 +1,109 @@
+"""A simulated host's folder. Every process that touches its GPUs shares these files, so they outlive any agent.
+
+Standard library only: the NVML worker imports this, and its memory counts as the agent's.
+"""
+
+import fcntl
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from gpuslice_shared.procs import Proc
+
+HOST_VARIABLE = "GPUSLICE_SIM_HOST"
+HANG = -1  # as a fault's code: the call never returns
+_TOOLS = {"nvidia-smi": "gpuslice_sim.smi", "nvidia-cuda-mps-control": "gpuslice_sim.mps"}
+Node = SimpleNamespace
+
+
+class SimHost:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self._path = str(self.folder / "state.json")
+        self._held = ExitStack()
+        self._cached: tuple[int, Node] | None = None
+
+    def build(self, hardware: dict[str, Any]) -> None:
+        """Make the host, or keep it as it is if its hardware is the same."""
+        (self.folder / "bin").mkdir(parents=True, exist_ok=True)
+        for name, module in _TOOLS.items():
+            command = shlex.join(["env", f"{HOST_VARIABLE}={self.folder}", sys.executable, "-P", "-m", module])
+            (self.folder / "bin" / name).write_text(f'#!/bin/sh\nPATH="$PATH:{os.defpath}" exec {command} "$@"\n')
+            (self.folder / "bin" / name).chmod(0o755)
+        built = json.dumps(hardware)
+        if Path(self._path).exists() and self.read().built == built:
+            return
+        state = json.loads(built, object_hook=lambda fields: Node(**fields))
+        vars(state).update(built=built, privileged=True, repeat_mig_uuids=True, serial=0, processes=[])
+        for gpu in state.gpus:
+            # Ampere resets the card to change MIG mode, and keeps the mode through a reboot.
+            vars(gpu).update(mig=False, pending=False, resets=(gpu.compute_capability or "").startswith("8."))
+        _boot(state)
+        self._write(state)
+
+    def read(self) -> Node:
+        """The state, not to be changed."""
+        if self._cached is None or os.stat(self._path).st_ino != self._cached[0]:  # noqa: PTH116
+            self._held.close()
+            # Kept open, so that no later version can get the same inode number.
+            file = self._held.enter_context(Path(self._path).open())  # noqa: SIM115
+            self._cached = os.fstat(file.fileno()).st_ino, json.load(file, object_hook=lambda fields: Node(**fields))
+        return self._cached[1]
+
+    @contextmanager
+    def change(self) -> Iterator[Node]:
+        with (self.folder / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            state = self.read()
+            self._cached = None
+            state.processes = running(state)
+            state.sessions = [session for session in state.sessions if Proc(*session).alive()]
+            yield state
+            self._write(state)
+
+    def inject(self, index: int, function: str, code: int, times: int | None = None) -> None:
+        """Make an NVML function, or "*" for all, fail on one GPU."""
+        with self.change() as state:
+            state.gpus[index].faults.append(Node(function=function, code=code, times=times))
+
+    def heal(self, index: int) -> None:
+        with self.change() as state:
+            state.gpus[index].faults = []
+
+    def reboot(self) -> None:
+        with self.change() as state:
+            for process in state.processes:
+                Proc(*process.proc).signal(signal.SIGKILL)
+            _boot(state)
+
+    def _write(self, state: Node) -> None:
+        draft = self.folder / "state.new"
+        draft.write_text(json.dumps(state, default=vars))
+        draft.replace(self._path)
+
+
+def _boot(state: Node) -> None:
+    vars(state).update(boot_id=os.urandom(16).hex(), processes=[], sessions=[])
+    for gpu in state.gpus:
+        gpu.mig = gpu.pending = gpu.resets and gpu.pending
+        vars(gpu).update(instances=[], compute_mode=0, time_slice=0, faults=[], held=None, epoch=0)
+
+
+def running(state: Node, index: int | None = None, instance: int | None = None) -> list[Node]:
+    """The live processes on the host, a GPU, or one of its GPU instances."""
+    return [
+        process
+        for process in state.processes
+        if index in (None, process.gpu) and instance in (None, process.instance) and Proc(*process.proc).alive()
+    ]
+
+
+def profile_of(gpu: Node, profile_id: int) -> Node | None:
+    return next((profile for profile in gpu.profiles if profile.id == profile_id), None)

@@ -1,0 +1,47 @@
+"""The placer's engine over a fleet file, with agents that confirm everything at once."""
+
+from uuid import NAMESPACE_OID, uuid5
+
+from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.grants import Engine
+from gpuslice_placer.engine.records import Device, Grant, Slot
+from gpuslice_sim.fleet import Fleet
+from gpuslice_sim.inventory import idle_report, inventory
+
+
+class OfflineFleet:
+    def __init__(self, fleet: Fleet) -> None:
+        self.engine = Engine("r")
+        for name, spec in fleet.by_name().items():
+            described = inventory(name, spec)
+            hosts.hear(self.engine, name, described, idle_report(described))
+        self.settle()
+
+    def settle(self) -> dict[str, tuple[Grant | None, Grant]]:
+        """Confirm until nothing moves. Returns each grant that changed, as it was and as it is."""
+        engine, state = self.engine, self.engine.state
+        changed: dict[str, tuple[Grant | None, Grant]] = {}
+        engine.settle()
+        while changes := state.take_changes():
+            for grant_id, (before, after) in changes.grants.items():
+                changed[grant_id] = (changed.get(grant_id, (before,))[0], after)
+            for name in sorted(changes.commanded | changes.announced):
+                if state.hosts[name].up:
+                    for slot in [slot for slot in state.hosts[name].slots.values() if slot.state != "ready"]:
+                        self._confirm(slot)
+            engine.settle()
+        return changed
+
+    def _confirm(self, slot: Slot) -> None:
+        if slot.state == "ending":
+            self.engine.slot_ended(slot)
+            return
+        host = self.engine.state.hosts[slot.host]
+        for device in slot.devices:
+            host.by_uuid[device.gpu].mig_enabled = device.isolation == "mig"
+        self.engine.slot_ready(slot, tuple(map(_uuid, slot.devices)), {})
+
+
+def _uuid(device: Device) -> str:
+    spot = device.placement
+    return f"MIG-{uuid5(NAMESPACE_OID, f'{device.gpu}/{spot.profile}/{spot.start}')}" if spot else device.gpu
