@@ -49,6 +49,7 @@ class Driver:
     def __init__(self, machine: Machine, timeout: float) -> None:
         self._machine, self._timeout = machine, timeout
         self._worker: asyncio.subprocess.Process | None = None
+        self._killed: asyncio.subprocess.Process | None = None
         self._lock = asyncio.Lock()
 
     async def call(self, name: str, *args: object) -> Any:
@@ -57,30 +58,30 @@ class Driver:
                 async with asyncio.timeout(self._timeout):
                     answer = await self._exchange(json.dumps([name, *args]))
             except TimeoutError:
-                self.abandon()
+                self._abandon()
                 raise Hang(f"the driver did not answer within {self._timeout:g} s") from None
             except (OSError, ValueError):
-                self.abandon()
+                self._abandon()
                 raise Failure("the process that calls the driver died") from None
             except asyncio.CancelledError:
-                self.abandon()  # its answer would be taken for the next call's
+                self._abandon()  # its answer would be taken for the next call's
                 raise
         if "error" in answer:
             raise Failure(answer["error"])
         return answer["result"]
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """Without waiting: a process that is stuck in the driver may never exit."""
         if self._worker:
             with suppress(ProcessLookupError):
                 self._worker.kill()
-            self._worker = None
+            self._killed, self._worker = self._worker, None
 
     async def aclose(self) -> None:
-        if worker := self._worker:
-            self.abandon()
+        self._abandon()
+        if self._killed:
             with suppress(TimeoutError):
-                await asyncio.wait_for(worker.wait(), 1)
+                await asyncio.wait_for(self._killed.wait(), 1)
 
     async def _exchange(self, line: str) -> dict[str, Any]:
         if self._worker is None or self._worker.returncode is not None:

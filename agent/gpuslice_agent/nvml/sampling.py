@@ -62,10 +62,11 @@ def _used(device: Any, children: list[tuple[int, Any]]) -> int | None:
 def _listed(device: Any) -> dict[tuple[int, int], dict[str, Any]] | None:
     found = {}
     answered = False
+    # By version: the plain names turn FUNCTION_NOT_FOUND into an exception that is no NVMLError.
     for kind, call in (
-        ("graphics", nv.nvmlDeviceGetGraphicsRunningProcesses),
-        ("compute", nv.nvmlDeviceGetComputeRunningProcesses),
-        ("compute", nv.nvmlDeviceGetMPSComputeRunningProcesses),
+        ("graphics", nv.nvmlDeviceGetGraphicsRunningProcesses_v3),
+        ("compute", nv.nvmlDeviceGetComputeRunningProcesses_v3),
+        ("compute", nv.nvmlDeviceGetMPSComputeRunningProcesses_v3),
     ):
         processes = optional(call, device)
         answered |= processes is not None

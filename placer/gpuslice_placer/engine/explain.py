@@ -123,8 +123,10 @@ def _shortfall(need: Need, seen: Survey) -> str:
         facts += f", at most {seen.most_fitting} usable on one host" if seen.idle else ""
     else:
         facts += f"{format_size(seen.free_mib)} is free in total, at most {format_size(seen.most_free_mib)} on one GPU"
-    if seen.nearest and (seen.nearest[0] not in (Why.MEMORY, Why.IN_USE, Why.TOO_FEW) or _outsiders(seen.nearest[2])):
-        facts += f" ({_miss(*seen.nearest, need)})"
+    # The figures say enough of GPUs that are simply full; anything else in the way is named.
+    for why, host, gpu in sorted(seen.misses.values(), key=lambda miss: -miss[0]):
+        if why >= Why.HOST_DOWN and (why not in (Why.MEMORY, Why.IN_USE, Why.TOO_FEW) or _outsiders(gpu)):
+            return f"{facts} ({_miss(why, host, gpu, need)})"
     return facts
 
 

@@ -24,7 +24,7 @@ def _on_host(host: Host, need: Need, mode: Mode) -> Choice | None:
     if offers is None:
         return None
     if need.gpus == 1 and mode != "exclusive":
-        chosen = [min(offers, key=lambda position: host.gpus[position].free_mib)]
+        chosen = [min(offers, key=lambda position: (not host.gpus[position].pin, host.gpus[position].free_mib))]
     else:
         chosen = positions(best_set(host.topology, sum(1 << at for at in offers), need.gpus, need.link) or 0)
     return Choice(host, tuple(offers[position][0] for position in chosen))

@@ -19,8 +19,11 @@ class Survey:
     least_mib: int = 0  # the smallest device that would do
     most_free_mib: int = 0
     most_fitting: int = 0  # on one host
-    nearest: tuple[Why, Host, Gpu | None] | None = None
-    fits: bool = False
+    misses: dict[Why, tuple[Why, Host, Gpu | None]] = field(default_factory=dict)  # for each rule, the roomiest
+
+    @property
+    def nearest(self) -> tuple[Why, Host, Gpu | None] | None:
+        return self.misses[max(self.misses)] if self.misses else None
 
 
 def gpu_verdict(gpu: Gpu, need: Need) -> Why | None:
@@ -45,14 +48,14 @@ def least_mib(gpu: Gpu, need: Need) -> int:
 
 def survey(hosts: Iterable[Host], need: Need) -> Survey:
     result = Survey()
-    nearest_key = (0, 0)
+    most_room: dict[Why, int] = {}
     for host in hosts:
         verdicts = _verdicts(host, need, result)
         result.removed.update(why for why, gpu in verdicts if gpu)
         for why, gpu in verdicts:
-            key = (why, gpu.free_mib if gpu else host.free_millicores)
-            if key > nearest_key:
-                nearest_key, result.nearest = key, (why, host, gpu)
+            room = gpu.free_mib if gpu else host.free_millicores
+            if why not in most_room or room > most_room[why]:
+                most_room[why], result.misses[why] = room, (why, host, gpu)
     return result
 
 
@@ -60,8 +63,7 @@ def _verdicts(host: Host, need: Need, result: Survey) -> list[tuple[Why, Gpu | N
     unnamed, closed = fit.unnamed(host, need), fit.closed(host)
     if not need.gpus:
         why = unnamed or closed or fit.crowded(host, need)
-        result.fits |= not why
-        return [(why, gpu) for gpu in (None, *host.gpus)] if why else []
+        return [(why, None)] if why else []
     verdicts: list[tuple[Why, Gpu | None]] = []
     fitting = []
     for gpu, blank in zip(host.gpus, host.blank.gpus, strict=True):
@@ -80,7 +82,6 @@ def _verdicts(host: Host, need: Need, result: Survey) -> list[tuple[Why, Gpu | N
     if not crowded:
         result.most_fitting = max(result.most_fitting, len(fitting))
     if fitting and fit.fits(host, need):
-        result.fits = True
         return verdicts
     why = crowded or fit.unlinked(host, need, sum(1 << gpu.position for gpu in fitting)) or Why.TOO_FEW
     return verdicts + [(why, gpu) for gpu in fitting]

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import pynvml as nv
@@ -19,6 +20,12 @@ MIB = 2**20
 _TYPES: dict[str, Any] = {**dict.fromkeys("dDgcp", ctypes.c_void_p), "u": ctypes.c_uint, "i": ctypes.c_int}
 _KINDS = {"d": "DM", "D": "DM", "g": "G", "c": "C"}
 _FUNCTIONS: dict[str, tuple[Callable[..., None], str, bool]] = {}
+
+
+@cache
+def _error_text(code: int) -> Any:
+    name = next((name for name, value in vars(nv).items() if name.startswith("NVML_ERROR_") and value == code), "")
+    return ctypes.create_string_buffer(name.removeprefix("NVML_ERROR_").replace("_", " ").title().encode())
 
 
 class Fail(Exception):
@@ -59,6 +66,10 @@ class Library:
         self.host, self.state = host, host.read()
         self.users = 0
         self.monitoring = False  # this session has cards open, which blocks a reset
+
+    @property
+    def nvmlErrorString(self) -> Any:
+        return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(lambda code: ctypes.addressof(_error_text(code)))
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FUNCTIONS:

@@ -1,0 +1,79 @@
+"""What gpuslice itself costs, on one simulated host of 8 GPUs with SQLite and Mosquitto."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+
+from benchmarks.floor import Step, floor
+from tests.support.cluster import Cluster
+
+FLEET = {"hosts": [{"name": "n", "gpu": "H100-80GB", "topology": "nvswitch-18"}]}
+IDLE_SECONDS = 30
+
+
+def medians(steps: dict[str, Step], rounds: int, batch: int = 1) -> dict[str, float]:
+    """In ms. The steps take turns, so that the machine's moods fall on all alike."""
+    times = defaultdict(list)
+    for _ in range(rounds):
+        for name, step in steps.items():
+            for _ in range(batch):
+                began = time.perf_counter()
+                afterwards = step()
+                times[name].append(1000 * (time.perf_counter() - began))
+                if callable(afterwards):
+                    afterwards()
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def verdict(what: str, value: float, target: float, unit: str, detail: str) -> bool:
+    print(f"{what}: {value:.2f}{unit} (target {target:g}{unit}{'' if value <= target else ', MISSED'}); {detail}")
+    return value <= target
+
+
+def idle_agent(cluster: Cluster) -> list[bool]:
+    agent = psutil.Process(cluster.pid("agent-n"))
+    both = [agent, *agent.children()]
+    before = sum(sum(process.cpu_times()[:2]) for process in both)
+    time.sleep(IDLE_SECONDS)
+    busy = sum(sum(process.cpu_times()[:2]) for process in both) - before
+    sizes = [process.memory_info().rss / 2**20 for process in both]
+    return [
+        verdict(
+            "idle agent, memory", sum(sizes), 80, " MiB", f"agent {sizes[0]:.0f}, NVML worker {sum(sizes[1:]):.0f}"
+        ),
+        verdict("idle agent, CPU", 100 * busy / IDLE_SECONDS, 1, "%", f"both, over {IDLE_SECONDS} s"),
+    ]
+
+
+def acquire(cluster: Cluster) -> bool:
+    def step() -> Step:
+        grant = cluster.client.acquire(memory="1GiB")
+        return lambda: cluster.client.release(grant.id)
+
+    with floor(cluster.folder) as parts:
+        ms = medians({"acquire": step, **parts}, rounds=50, batch=10)
+    detail = ", ".join(f"{name} {value:.2f} ms" for name, value in ms.items())
+    return verdict("acquire to active", ms["acquire"] / sum(ms[name] for name in parts), 4, "x the floor", detail)
+
+
+def run(cluster: Cluster) -> bool:
+    commands = {
+        "run": [Path(sys.executable).with_name("gpuslice"), "run", "--", "true"],
+        "import": [sys.executable, "-c", "import grpc"],
+    }
+    ms = medians({name: lambda c=c: subprocess.run(c, env=cluster.env, check=True) for name, c in commands.items()}, 30)
+    return verdict(
+        "run -- true", ms["run"] / ms["import"], 3, "x importing grpc", f"{ms['run']:.0f} and {ms['import']:.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder), FLEET, "mosquitto") as running:
+        held = [*idle_agent(running), acquire(running), run(running)]
+    sys.exit(0 if all(held) else 1)

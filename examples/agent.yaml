@@ -1,0 +1,8 @@
+# /etc/gpuslice/agent.yaml, mode 0600. Every setting is in docs/configuration.md.
+broker: {address: 127.0.0.1:1883, username: gpuslice, password: CHANGE-ME}
+labels: {rack: r1}
+metrics: 127.0.0.1:9412
+# Without this line the agent changes no setting of any card, and so offers no MIG of its own.
+may_change: [mig_mode, compute_mode, time_slice]
+gpus:
+  0: {modes: [timeslice], may_change: []}  # it drives the display

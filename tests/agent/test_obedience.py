@@ -1,0 +1,56 @@
+from tests.support.agent import share
+from tests.support.waiting import eventually
+
+
+async def test_stale_and_doubled_commands_change_nothing(rig):
+    await rig.build().start()
+    rig.want("a", share(1024))
+    old = rig.desired()
+    await rig.add("a", share(1024))
+    await rig.end("a")
+    rig.ending.clear()
+    newest = rig.desired()
+    for desired in (newest, old, newest):
+        rig.agent.obey(desired)
+    assert rig.slot("a") is None
+
+
+async def test_an_older_term_is_ignored_after_a_restart_too(rig):
+    await rig.build().start()
+    rig.agent.obey(rig.desired(term=5))
+    await rig.start()
+    rig.want("a", share(1024))
+    rig.agent.obey(rig.desired(term=4))
+    assert rig.slot("a") is None
+    assert rig.agent.report("").obeyed.term == 5
+
+
+async def test_absence_never_kills(rig):
+    await rig.build().start()
+    await rig.add("a", share(1024))
+    process, spec = rig.hold(rig.card().uuid, 100, "a"), rig.slots.pop("a")
+    rig.agent.obey(rig.desired())
+    await eventually(lambda: rig.gpu().processes)
+    assert (rig.slot("a").state, rig.slot("a").spec, process.poll()) == ("ready", spec, None)
+
+
+async def test_another_cluster_is_not_obeyed_until_an_admin_says_so(rig):
+    await rig.build().start()
+    rig.agent.obey(rig.desired(term=9))
+    rig.want("a", share(1024))
+    rig.agent.obey(rig.desired("other"))
+    assert rig.slot("a") is None
+    assert "accept_cluster: other" in rig.agent.report("").problems[0]
+    await rig.start(accept_cluster="other")
+    rig.agent.obey(rig.desired("other"))
+    await eventually(lambda: rig.slot("a").state == "ready")
+
+
+async def test_slots_of_an_earlier_boot_are_not_made_again(rig):
+    await rig.build().start()
+    await rig.add("a", share(1024))
+    before_the_reboot = rig.desired()
+    rig.sim.reboot()
+    await rig.start()
+    rig.agent.obey(before_the_reboot)
+    assert rig.slot("a") is None

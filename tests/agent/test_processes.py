@@ -1,0 +1,97 @@
+import asyncio
+import os
+import signal
+import socket
+from contextlib import closing
+
+import pytest
+
+from gpuslice_agent import attach
+from gpuslice_agent.machine import Machine
+from gpuslice_shared import procs
+from gpuslice_shared.errors import Denied
+from gpuslice_shared.local import ask_agent, short_path
+from gpuslice_sim import cuda
+from tests.support.agent import ME, share
+from tests.support.waiting import eventually
+
+
+async def test_memory_is_counted_to_slots_or_to_outsiders(rig):
+    await rig.build().start()
+    await rig.add("a", share(4096))
+    await rig.add("b", share(4096), user="somebody-else")
+    uuid = rig.card().uuid
+    mine, outsider, pretender = rig.hold(uuid, 1000, "a"), rig.hold(uuid, 300), rig.hold(uuid, 20, "b")
+    rig.hold(rig.card(1).uuid, 500, "a")
+    await eventually(lambda: len(rig.gpu(0).processes) == 3 and rig.gpu(1).processes)
+    assert {p.pid: (p.slot, p.user) for p in rig.gpu().processes} == {
+        mine.pid: ("a", ME),
+        outsider.pid: (None, ME),
+        pretender.pid: (None, ME),
+    }
+    assert (rig.gpu(0).outside_mib, rig.gpu(1).outside_mib) == (320, 500)
+    await rig.end("a")
+    await rig.end("b")
+    assert (mine.poll(), outsider.poll(), pretender.poll()) == (-signal.SIGTERM, None, None)
+
+
+async def test_memory_of_processes_that_the_driver_hides_still_counts(rig):
+    rig.build().sim.inject(0, "nvmlDeviceGetComputeRunningProcesses_v3", 3)
+    rig.hold(rig.card().uuid, 5000)
+    await rig.start()
+    assert (rig.gpu().outside_mib, rig.gpu().outside_compute) == (5000, True)
+
+
+async def test_an_end_is_confirmed_only_when_even_stubborn_descendants_are_gone(rig):
+    await rig.build().start()
+    await rig.add("a", share(4096))
+    script = "read go; trap '' TERM; env -i sleep 600 & echo $!; (setsid sleep 600 >/dev/null & echo $!); wait"
+    shell = rig.process("sh", "-c", script, env={"GPUSLICE_ATTACHED": "a"}, stdin=-1)
+    rig.agent.slots.attach("a", shell.pid, os.geteuid(), supervises=False)
+    shell.stdin.close()
+    child, daemon = (procs.find(int(shell.stdout.readline())) for _ in range(2))
+    cuda.hold(rig.sim, [rig.card().uuid], 100, pid=child.pid)
+    await eventually(lambda: [process.slot for process in rig.gpu().processes] == ["a"])
+    await rig.start()
+    await rig.end("a")
+    assert not (child.alive() or daemon.alive())
+    assert shell.poll() == -signal.SIGKILL
+
+
+async def test_a_supervisor_attends_its_slot_and_is_not_ended_with_it(rig):
+    await rig.build().start()
+    await rig.add("a", share(4096))
+    supervisor = rig.process()
+    rig.agent.slots.attach("a", supervisor.pid, os.geteuid(), supervises=True)
+    assert rig.slot("a").attended
+    await rig.end("a")
+    assert supervisor.poll() is None
+
+
+async def test_the_socket_checks_the_peer_and_shrugs_off_junk(rig):
+    await rig.build().start()
+    await rig.add("mine", share(1))
+    await rig.add("theirs", share(1), user="nobody" if ME != "nobody" else "root")
+    path = rig.folder / ("long" * 30) / "agent.sock"
+    path.parent.mkdir()
+
+    def ask(**question):
+        return asyncio.to_thread(ask_agent, path, **question)
+
+    with closing(await attach.listen(path, "h", rig.agent.slots)):
+        for junk in (b"\xff\n", b"x" * 10_000, b""):
+            with socket.socket(socket.AF_UNIX) as sock, short_path(path) as address:
+                sock.connect(address)
+                sock.sendall(junk)
+        with pytest.raises(Denied, match=f"and you are {ME}"):
+            await ask(op="attach", slot="theirs", uid=65534)
+        with pytest.raises(Denied, match="not ready"):
+            await ask(op="attach", slot="none")
+        assert await ask(op="attach", slot="mine", supervises=True) == {"host": "h"}
+    assert rig.slot("mine").attended
+
+
+@pytest.mark.root
+async def test_programs_run_as_the_user_that_is_named():
+    assert await Machine.real().run("id", "-un", uid=65534) == "nobody"
+    assert "0" not in (await Machine.real().run("id", "-G", uid=65534)).split()

@@ -1,0 +1,46 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cluster import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+PROGRAMS = {"mosquitto": "mosquitto", "grpcurl": "grpcurl", "systemd": "systemd-analyze"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    path = os.environ["PATH"] + ":/usr/sbin"
+    missing = [
+        name for mark, name in PROGRAMS.items() if item.get_closest_marker(mark) and not shutil.which(name, path=path)
+    ]
+    if item.get_closest_marker("root") and os.geteuid():
+        missing.append("root")
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {missing[0]}")
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture(scope="module", params=["embedded", pytest.param("mosquitto", marks=pytest.mark.mosquitto)])
+def broker(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def running(broker, tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("up"), broker=broker) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    """The module's fleet, left empty for the next test."""
+    yield running
+    running.reset()

@@ -1,0 +1,83 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuslice_shared.yamlfile import read_mapping
+from tests.support.cluster import GPUSLICE, Cluster
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
+    (tmp_path / "tmp").mkdir()
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "TMPDIR": str(tmp_path / "tmp")}
+    where = subprocess.check_output(
+        [sys.executable, "-c", "import gpuslice_sim as m; print(m.__file__)"], env=env, text=True
+    )
+    assert where.startswith(str(tmp_path))
+    shown = subprocess.check_output([*GPUSLICE, "demo"], env=env, cwd=tmp_path, text=True)
+    for words in ("mig 3g.40gb", "30% compute", "timeslice", "[train=", "refused (fragmented)"):
+        assert words in shown
+    assert list((tmp_path / "tmp").iterdir()) == []
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="this host has a driver")
+def test_up_without_a_driver_names_the_fleet_flag(tmp_path):
+    done = subprocess.run([*GPUSLICE, "up", "--dir", tmp_path / "up"], capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert "no NVIDIA driver" in line and "--fleet" in line
+
+
+def test_run_imports_nothing_heavy():
+    heavy = "{'pydantic', 'rich', 'numpy', 'sqlalchemy', 'aiomqtt'}"
+    script = f"import sys, gpuslice._cli.run; print(sorted({heavy} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.systemd
+@pytest.mark.parametrize("name", ["gpuslice-agent.service", "gpuslice-placer.service"])
+def test_systemd_accepts_the_unit(tmp_path, name):
+    text = (ROOT / "systemd" / name).read_text()
+    (tmp_path / name).write_text(text.replace("/opt/gpuslice/bin", str(Path(sys.executable).parent)))
+    done = subprocess.run(
+        ["systemd-analyze", "verify", "--recursive-errors=no", tmp_path / name], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Type=notify" in text
+
+
+def test_the_daemons_notify_systemd_and_log_for_the_journal(tmp_path):
+    with Cluster(tmp_path):
+        host = tmp_path / "hosts" / "small"
+    assert read_mapping(host / "agent.yaml")["host"] == "small"
+    for command in (
+        [*GPUSLICE, "placer", "--config", tmp_path / "placer.yaml"],
+        [sys.executable, "-m", "gpuslice_sim.agent", host / "agent.yaml", host],
+    ):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, (tmp_path / "journal").open("w+") as journal:
+            systemd.bind(f"\0gpuslice-test-{os.getpid()}")
+            systemd.settimeout(30)
+            stream = "{0.st_dev}:{0.st_ino}".format(os.fstat(journal.fileno()))
+            env = {
+                "NOTIFY_SOCKET": f"@gpuslice-test-{os.getpid()}",
+                "WATCHDOG_USEC": "300000",
+                "JOURNAL_STREAM": stream,
+            }
+            with subprocess.Popen(command, env=os.environ | env, stderr=journal) as daemon:
+                try:
+                    while systemd.recv(64) != b"READY=1":
+                        pass
+                    assert systemd.recv(64) == b"WATCHDOG=1"
+                finally:
+                    daemon.terminate()
+            assert daemon.returncode == 0
+            journal.seek(0)
+            assert {line[:3] for line in journal} == {"<6>", "<4>"}

@@ -1,0 +1,98 @@
+import asyncio
+import sqlite3
+from contextlib import asynccontextmanager, closing
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from gpuslice_placer.engine import hosts
+from gpuslice_placer.feed import Feed
+from gpuslice_placer.ledger import Ledger
+from gpuslice_placer.store import Store, schema
+from gpuslice_shared.errors import Error, Unavailable
+from gpuslice_shared.request import Request
+from gpuslice_sim.fleet import HostSpec
+from gpuslice_sim.inventory import idle_report, inventory
+
+HOST = inventory("n", HostSpec.parse({"name": "n", "gpu": "H100-80GB", "gpus": 2}))
+
+
+@asynccontextmanager
+async def opened(tmp_path, hear=True):
+    with closing(Store(tmp_path / "db")) as store:
+        ledger = Ledger(store)
+        writer = asyncio.create_task(ledger.run())
+        if hear:
+            await ledger.ask(lambda engine: hosts.hear(engine, "n", HOST, idle_report(HOST)))
+        yield ledger
+        writer.cancel()
+        await asyncio.wait([writer])
+
+
+def acquire(ledger, name, **fields):
+    return ledger.ask(lambda engine: engine.acquire(Request.parse({"name": name, **fields}), "ann"))
+
+
+def sql(tmp_path, script):
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.executescript(script)
+
+
+def test_the_migrations_make_the_schema(tmp_path):
+    Store(tmp_path / "db").close()
+    with sa.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sa.NullPool).connect() as db:
+        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
+
+
+def test_a_newer_or_damaged_database_is_refused_and_left_alone(tmp_path):
+    Store(tmp_path / "db").close()
+    sql(tmp_path, "UPDATE alembic_version SET version_num = '999'")
+    with pytest.raises(Error, match="newer gpuslice"):
+        Store(tmp_path / "db")
+    (tmp_path / "junk").write_text("not a database" * 100)
+    with pytest.raises(Error, match="not a database"):
+        Store(tmp_path / "junk")
+    assert (tmp_path / "junk").read_text() == "not a database" * 100
+
+
+async def test_a_restart_restores_every_grant_and_grants_nothing_until_the_host_is_heard(tmp_path):
+    async with opened(tmp_path) as ledger:
+        await acquire(ledger, "a", mig_profile="3g.40gb", tags={"k": "v'; DROP TABLE grants"}, ttl="1h", cpus=0.5)
+        await acquire(ledger, "b", gpus=2, wait=True)
+        before, identity = dict(ledger.engine.state.grants), (ledger.cluster_id, ledger.term + 1)
+    async with opened(tmp_path, hear=False) as ledger:
+        assert ledger.engine.state.grants == before
+        assert (ledger.cluster_id, ledger.term) == identity
+        waiter = await acquire(ledger, "c", wait=True)
+        assert waiter.state == "pending"
+        assert waiter.id not in before
+        await ledger.ask(lambda engine: hosts.hear(engine, "n", HOST, idle_report(HOST)))
+        assert (
+            ledger.engine.state.names["c"].slots[0].devices[0].gpu
+            != ledger.engine.state.names["a"].slots[0].devices[0].gpu
+        )
+
+
+async def test_a_failed_commit_is_undone_and_nobody_hears_of_it(tmp_path):
+    async with opened(tmp_path) as ledger:
+        changes = Feed(ledger).watch("")
+        await anext(changes)
+        sql(tmp_path, "CREATE TRIGGER full BEFORE INSERT ON grants BEGIN SELECT RAISE(ABORT, 'disk is full'); END")
+        results = await asyncio.gather(acquire(ledger, "a"), acquire(ledger, "b"), return_exceptions=True)
+        assert all(isinstance(result, Unavailable) and "disk is full" in str(result) for result in results)
+        assert not (ledger.engine.state.grants or ledger.engine.state.hosts["n"].slots)
+        sql(tmp_path, "DROP TRIGGER full")
+        assert (await acquire(ledger, "c", gpus=2)).state == "preparing"
+        assert (await anext(changes))["grant"]["name"] == "c"
+
+
+async def test_a_watcher_that_falls_too_far_behind_gets_a_new_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuslice_placer.feed.BACKLOG", 2)
+    async with opened(tmp_path) as ledger:
+        changes = Feed(ledger).watch("")
+        await anext(changes)
+        for name in "abc":
+            await acquire(ledger, name, memory="1GiB")
+        assert len((await anext(changes))["snapshot"]["grants"]) == 3

@@ -1,0 +1,149 @@
+"""The real agent and its NVML worker on a simulated host, with the test as placer."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from itertools import count
+
+from gpuslice_agent.agent import Agent
+from gpuslice_agent.config import AgentConfig
+from gpuslice_agent.driver import Driver
+from gpuslice_shared.accounts import user_name
+from gpuslice_shared.wire import Desired, DeviceSpec, Placement, SlotSpec, Stamp
+from gpuslice_sim import cuda
+from gpuslice_sim.agent import machine
+from gpuslice_sim.fleet import HostSpec, gpu_uuid, hardware
+from gpuslice_sim.host import SimHost
+from tests.support.waiting import eventually
+
+ME = user_name(os.geteuid())
+SETTINGS = {"broker": {"username": "u", "password": "p"}, "poll": "0.03s", "grace": "0.3s"}
+CONSENT = ["mig_mode", "compute_mode", "time_slice"]
+
+
+def share(mib, gpu=0, isolation="timeslice", **fields):
+    return DeviceSpec(gpu=gpu_uuid("h", gpu), isolation=isolation, memory_mib=mib, **fields)
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder, self.sim = folder, SimHost(folder)
+        self.slots, self.ending, self.pins = {}, set(), {}
+        self.generations, self.tasks, self.children = count(1), [], ExitStack()
+        self.agent = self.driver = None
+
+    def build(self, gpu="H100-80GB", gpus=2, **spec):
+        self.sim.build(hardware("h", HostSpec.parse({"name": "h", "gpu": gpu, "gpus": gpus, **spec})))
+        return self
+
+    async def start(self, **settings):
+        """Also restarts: the old agent stops dead, as in a crash."""
+        await self.stop()
+        folders = {"state_dir": self.folder, "runtime_dir": self.folder, "may_change": CONSENT}
+        config, host = AgentConfig.parse(SETTINGS | folders | settings), machine(self.sim)
+        self.driver = Driver(host, config.nvml_timeout)
+        self.agent = Agent(config, host, self.driver, self._spawn)
+        await self.agent.start()
+        self._spawn(self.agent.watch())
+        return self
+
+    async def stop(self):
+        for task in self.tasks:
+            task.cancel()
+        results = await asyncio.gather(*self.tasks, return_exceptions=True)
+        self.tasks = []
+        if self.driver:
+            await self.driver.aclose()
+        assert not [result for result in results if isinstance(result, Exception)]
+
+    def _spawn(self, coroutine):
+        self.tasks.append(asyncio.create_task(coroutine))
+        return self.tasks[-1]
+
+    def desired(self, cluster_id="c", term=1, generation=None):
+        return Desired(
+            stamp=Stamp(cluster_id=cluster_id, term=term, generation=generation or next(self.generations)),
+            boot_id=self.sim.read().boot_id,
+            inventory_id="",
+            slots=tuple(self.slots.values()),
+            ending=tuple(self.ending),
+            pins=self.pins,
+        )
+
+    def want(self, slot_id, *devices, user=ME):
+        self.slots[slot_id] = SlotSpec(id=slot_id, user=user, devices=devices)
+
+    async def add(self, slot_id, *devices, user=ME):
+        self.want(slot_id, *devices, user=user)
+        self.agent.obey(self.desired())
+        await eventually(lambda: self.slot(slot_id).state != "preparing")
+        return self.slot(slot_id)
+
+    async def end(self, slot_id):
+        del self.slots[slot_id]
+        self.ending.add(slot_id)
+        self.agent.obey(self.desired())
+        await eventually(lambda: self.slot(slot_id).state == "ended")
+
+    async def pin(self, pin, gpu=0):
+        self.pins = {gpu_uuid("h", gpu): pin} if pin else {}
+        self.agent.obey(self.desired())
+        await eventually(lambda: self.gpu(gpu).pin == pin)
+        return self.gpu(gpu).pin_error
+
+    def slot(self, slot_id):
+        return next((slot for slot in self.agent.report("").slots if slot.id == slot_id), None)
+
+    def gpu(self, index=0):
+        return next(status for status in self.agent.report("").gpus if status.uuid == gpu_uuid("h", index))
+
+    @property
+    def inventory(self):
+        return self.agent.hardware.inventory()
+
+    def card(self, index=0):
+        return self.sim.read().gpus[index]
+
+    def layout(self, index=0):
+        names = {profile.id: profile.name for profile in self.card(index).profiles}
+        return sorted((instance.start, names[instance.profile_id]) for instance in self.card(index).instances)
+
+    def spot(self, name, start, gpu=0):
+        profile = next(profile for profile in self.card(gpu).profiles if profile.name == name)
+        return Placement(profile=name, profile_id=profile.id, start=start, size=profile.size)
+
+    def mig(self, name, start, gpu=0):
+        return share(1, gpu, "mig", placement=self.spot(name, start, gpu))
+
+    def process(self, *command, env=None, **options):
+        process = self.children.enter_context(
+            subprocess.Popen(
+                command or ["sleep", "600"], env=os.environ | (env or {}), stdout=subprocess.PIPE, **options
+            )
+        )
+        self.children.callback(process.kill)
+        return process
+
+    def hold(self, uuid, mib, slot=None, kind="compute"):
+        """A process with memory on a device, perhaps started with a slot's environment."""
+        process = self.process(env={"GPUSLICE_SLOT": slot} if slot else {})
+        cuda.hold(self.sim, [uuid], mib, pid=process.pid, kind=kind)
+        return process
+
+    async def burn(self, slot, size, **env):
+        """Returns once it holds the memory or has failed."""
+        env = slot.env | {"CUDA_VISIBLE_DEVICES": slot.uuids[0], "GPUSLICE_SLOT": slot.id} | env
+        process = self.process(sys.executable, "-m", "gpuslice", "sim", "burn", "--memory", size, env=env)
+        if not await asyncio.to_thread(process.stdout.readline):
+            process.wait()
+        return process
+
+    async def by_hand(self, *instances, gpu=0):
+        """Make MIG instances as an admin would, with no agent running."""
+        driver = Driver(machine(self.sim), 30)
+        await driver.call("set_mig_mode", gpu, gpu_uuid("h", gpu), True)
+        for spot in (self.spot(name, start, gpu) for name, start in instances):
+            await driver.call("create", gpu, gpu_uuid("h", gpu), spot.profile_id, spot.start, spot.size)
+        await driver.aclose()

@@ -1,0 +1,111 @@
+"""A real `gpuslice up` on a simulated fleet."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpuslice import Client, Unavailable
+from gpuslice_shared.yamlfile import read_mapping
+from gpuslice_sim.host import SimHost
+from tests.support.waiting import until
+
+GPUSLICE = [sys.executable, "-m", "gpuslice"]
+BURN = [*GPUSLICE, "sim", "burn", "--memory"]
+FLEET = {
+    "hosts": [
+        {"name": "big", "gpu": "H100-80GB", "gpus": 4, "topology": "bridge-pairs", "labels": {"rack": "r1"}},
+        {"name": "small", "gpu": {"model": "T4", "memory": "10GiB"}, "gpus": 1, "cpus": 8},
+    ]
+}
+
+
+class Cluster:
+    def __init__(self, folder, fleet=FLEET, broker="embedded"):
+        """With no fleet it runs on the real GPUs."""
+        self.folder, self.fleet, self.broker = folder, fleet, broker
+        self.config = folder / "client.yaml"
+        self.env = os.environ | {"GPUSLICE_CONFIG": str(self.config)}
+        self.spawned = []
+
+    def __enter__(self):
+        arguments = ["up", "--dir", self.folder, "--broker", self.broker]
+        if self.fleet:
+            (self.folder / "fleet.yaml").write_text(json.dumps(self.fleet))
+            arguments += ["--fleet", self.folder / "fleet.yaml"]
+        self.up = subprocess.Popen([*GPUSLICE, *arguments], stdout=subprocess.DEVNULL)
+        until(lambda: self.config.exists() or self.up.poll() is not None, 90)
+        self.client = Client(self.config, patience=30)
+        return self
+
+    def __exit__(self, *_):
+        self._end_spawned()
+        self.client.close()
+        self.up.terminate()
+        assert self.up.wait(60) == 0
+        for log in (self.folder / "log").iterdir():
+            assert "Traceback" not in log.read_text(), log.read_text()
+
+    def cli(self, *arguments, code=0, **options):
+        done = subprocess.run(
+            [*GPUSLICE, *map(str, arguments)], capture_output=True, text=True, timeout=90, **{"env": self.env} | options
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def json(self, *arguments, code=0):
+        return json.loads(self.cli(*arguments, "--json", code=code).stdout)
+
+    def spawn(self, *command, env=None, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        self.spawned.append(subprocess.Popen(command, env=self.env | (env or {}), **options))
+        return self.spawned[-1]
+
+    def sim(self, host):
+        return SimHost(self.folder / "hosts" / host)
+
+    def host(self, name):
+        return next(host for host in self.client.status().hosts if host.name == name)
+
+    def pid(self, name):
+        return int((self.folder / "run" / f"{name}.pid").read_text())
+
+    def kill(self, name):
+        """SIGKILL a daemon, and wait for `up` to start another."""
+        before = self.pid(name)
+        os.kill(before, signal.SIGKILL)
+        until(lambda: self.pid(name) != before)
+
+    def all_up(self):
+        with suppress(Unavailable):
+            return all(host.state == "up" for host in self.client.status().hosts)
+
+    def metrics(self, host=None):
+        config = read_mapping(self.folder / (f"hosts/{host}/agent.yaml" if host else "placer.yaml"))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{config['metrics']}/metrics") as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+    def reset(self):
+        self._end_spawned()
+        until(self.all_up)
+        for grant in reversed(self.client.grants()):
+            self.client.release(grant.id)
+        for host in self.client.status().hosts:
+            if host.cordoned:
+                self.client.manage_host(host.name, "resume")
+            for gpu in host.gpus:
+                if gpu.pinned:
+                    self.client.partition(host.name, gpu.index, "auto")
+        until(lambda: not any(gpu.processes or gpu.problem for host in self.client.status().hosts for gpu in host.gpus))
+
+    def _end_spawned(self):
+        while self.spawned:
+            with self.spawned.pop() as process:
+                process.kill()

@@ -1,0 +1,71 @@
+"""The engine on a fleet given as a list of hosts."""
+
+from gpuslice_placer.engine import hosts
+from gpuslice_placer.views import grant_view
+from gpuslice_shared.request import Request
+from gpuslice_shared.wire import GpuStatus
+from gpuslice_sim.fleet import Fleet
+from gpuslice_sim.inventory import idle_report
+from gpuslice_sim.offline import OfflineFleet
+
+TEN = {"model": "X", "memory": "10GiB"}
+
+
+class Bench:
+    def __init__(self, *specs, **settings):
+        self.fleet = OfflineFleet(Fleet.parse({"hosts": specs, **settings}))
+        self.engine = self.fleet.engine
+        self.state = self.engine.state
+        self.grants = {}
+        self.sequence = 0
+
+    def submit(self, name=None, **fields):
+        """Leaves the grant as the engine does, before any agent has confirmed."""
+        request = Request.parse({"name": name, **fields})
+        grant = self.engine.acquire(request, request.user or "ann")
+        self.grants[grant.name] = grant
+        return grant
+
+    def acquire(self, name=None, **fields):
+        grant = self.submit(name, **fields)
+        self.settle()
+        return self[grant.name]
+
+    def release(self, name):
+        self.engine.end(self.state.find(name), "released")
+        self.settle()
+
+    def at(self, now):
+        self.engine.advance(now)
+        self.settle()
+
+    def settle(self):
+        self.grants |= {grant.name: grant for _, grant in self.fleet.settle().values()}
+
+    def __getitem__(self, name):
+        return self.engine.current(self.state.names.get(name) or self.grants[name])
+
+    def view(self, name):
+        return grant_view(self.state, self[name])
+
+    def report(self, host, gpus=None, inventory=None, **fields):
+        """Have a host report. `gpus` maps an index to the fields of its status."""
+        inventory = inventory or self.state.hosts[host].inventory
+        statuses = tuple(GpuStatus(uuid=gpu.uuid, **(gpus or {}).get(gpu.index, {})) for gpu in inventory.gpus)
+        self.sequence += 1
+        report = idle_report(inventory).model_copy(update={"sequence": self.sequence, "gpus": statuses} | fields)
+        hosts.hear(self.engine, host, inventory, report)
+        self.engine.settle()
+
+
+def outcome(grant):
+    return f"{grant.state}/{grant.reason.code}" if grant.reason else grant.state
+
+
+def places(grant):
+    return [(slot.host, *(device.index for device in slot.devices)) for slot in grant.slots]
+
+
+def device(grant):
+    ((only,),) = (slot.devices for slot in grant.slots)
+    return only
