@@ -50,9 +50,6 @@ class Agent:
                     self._spawn(self._tend(card))
         self._obeyed = desired.stamp
         self.slots.obey(desired)
-        # Otherwise the next heartbeat will do: a slot that is prepared or ended reports by itself.
-        if any(status.state == "ended" or status.spec for status in self.slots.statuses()):
-            self.changed.set()
 
     def report(self, connection: str) -> Report:
         lasting = self._journal.lasting

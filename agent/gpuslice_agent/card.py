@@ -37,6 +37,7 @@ class Card:
         self.pin: Pin | None = None  # as last acted on
         self.pin_error: str | None = None
         self.stuck: set[Placement] = set()
+        self.modes: tuple[Mode, ...] = ()
         self._rest_until = 0.0
 
     def __str__(self) -> str:
@@ -66,6 +67,7 @@ class Card:
         before = self.problem
         try:
             self.sample, self.problem = Sample.model_validate(await self.call("sample")), None
+            self.modes = self._possible_modes()
         except Failure as error:
             self.problem = str(error)
             if self.problem != before:
@@ -79,8 +81,7 @@ class Card:
     def may_carve(self) -> bool:
         return self.may("mig_layout") and any(profile.starts for profile in self.facts.profiles)
 
-    @property
-    def modes(self) -> tuple[Mode, ...]:
+    def _possible_modes(self) -> tuple[Mode, ...]:
         plain = not self.sample.mig_enabled or self.may("mig_mode")
         compute_mode = DEFAULT if self.may("compute_mode") else self.sample.compute_mode or DEFAULT
         sized = plain and self.facts.usable_mib is not None

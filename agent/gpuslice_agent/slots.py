@@ -20,6 +20,7 @@ from gpuslice_shared.procs import Proc
 from gpuslice_shared.wire import Desired, DeviceSpec, SlotSpec, SlotStatus
 
 log = logging.getLogger(__name__)
+_REPORT_FIRST_S = 0.002
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
@@ -55,6 +56,9 @@ class Slots:
             self._admit(spec)
         if any(device.isolation in ("mig", "mps") for spec in new for device in spec.devices):
             self._journal.save()  # other slots change nothing before they are journalled as ready
+        # Otherwise the next heartbeat will do, since a slot that is prepared or ended reports by itself.
+        if self._listed != self.records.keys():
+            self._changed.set()
 
     def attach(self, slot_id: str, pid: int, uid: int, *, supervises: bool) -> None:
         slot, process = self.records.get(slot_id), procs.find(pid)
@@ -123,13 +127,18 @@ class Slots:
             if slot.state == "preparing":
                 slot.state, slot.uuids, slot.env = "ready", tuple(uuids), env
                 log.info("slot %s of %s is ready on %s", slot.spec.id, slot.spec.user, ", ".join(uuids) or "no GPU")
-                self._save()
+                # The caller need not wait for the disk: after a crash, preparing it again changes nothing.
+                self._changed.set()
+                await asyncio.sleep(_REPORT_FIRST_S)
+                self._journal.save()
         finally:
             del self._preparing[slot.spec.id]
 
     async def _check_outsiders(self, card: Card, device: DeviceSpec) -> None:
         """The placer decided on a report that may be a second old."""
-        await card.refresh()
+        # A time-slice share locks nobody out, so a newer sample would only narrow a race that stays open anyway.
+        if device.isolation != "timeslice":
+            await card.refresh()
         status = status_of(card, self.attribution)
         if status.problem:
             raise Failure(status.problem)
