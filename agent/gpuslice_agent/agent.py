@@ -53,7 +53,7 @@ class Agent:
 
     def report(self, connection: str) -> Report:
         lasting = self._journal.lasting
-        problems = list(self.hardware.problems)
+        problems = [*self.hardware.problems, *filter(None, [self._journal.problem])]
         if self._stranger:
             problems.append(
                 f"it obeys another cluster; to join this one, set accept_cluster: {self._stranger} in its config"
@@ -92,6 +92,8 @@ class Agent:
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(self._config.poll)
+            if self._journal.problem:
+                self._journal.save()
             for card in list(self.hardware.cards.values()):
                 if not card.lock.locked():
                     await self._poll(card)

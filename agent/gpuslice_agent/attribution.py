@@ -1,6 +1,6 @@
 """Which slot a process belongs to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuslice_agent.journal import SlotRecord
 from gpuslice_shared import procs
@@ -39,8 +39,8 @@ class Attribution:
         return None
 
 
-def members(slot: SlotRecord, known: Iterable[Proc]) -> set[Proc]:
-    """The user's processes that are known, attached or marked as the slot's, with all their descendants."""
+def members(slot: SlotRecord, known: Iterable[Proc], others: Sequence[SlotRecord]) -> set[Proc]:
+    """The user's known, attached or marked processes, with their descendants in no other slot."""
     uid, everyone = uid_for(slot.spec.user), procs.everyone()
     supervisors = {process for process, supervises in slot.attached if supervises}
     roots = {*known, *(process for process, _ in slot.attached)}
@@ -52,9 +52,13 @@ def members(slot: SlotRecord, known: Iterable[Proc]) -> set[Proc]:
         marked = earliest is not None and process.start >= earliest and _is_marked(process, slot)
         if marked or process in roots:
             found.add(process)
+    other_ids = {other.spec.id for other in others}
+    elsewhere = {process for other in others for process, _ in other.attached}
+    found -= elsewhere
     unvisited = list(found)
     while unvisited:
-        offspring = set(children.get(unvisited.pop().pid, ())) - found
+        offspring = set(children.get(unvisited.pop().pid, ())) - found - elsewhere
+        offspring = {child for child in offspring if procs.variable(child.pid, SLOT_VARIABLE) not in other_ids}
         found |= offspring
         unvisited += offspring
     return {process for process in found - supervisors if procs.uid_of(process.pid) == uid}

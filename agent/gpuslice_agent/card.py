@@ -66,7 +66,12 @@ class Card:
     async def refresh(self) -> None:
         before = self.problem
         try:
-            self.sample, self.problem = Sample.model_validate(await self.call("sample")), None
+            sample = Sample.model_validate(await self.call("sample"))
+            # An answer that is missing must not pass for instances that are gone.
+            mode_unknown = sample.mig_enabled is None and self.sample.mig_enabled is not None
+            if mode_unknown or (self.record.made and not sample.instances_known):
+                raise Failure("the driver did not list its MIG instances")
+            self.sample, self.problem = sample, None
             self.modes = self._possible_modes()
         except Failure as error:
             self.problem = str(error)

@@ -43,6 +43,7 @@ class Sample(Part):
     compute_mode: int | None = None
     processes: tuple[SeenProcess, ...] = ()
     instances: tuple[SeenInstance, ...] = ()
+    instances_known: bool = False  # without root, only those with a compute instance show, and not their place
 
 
 class Driver:

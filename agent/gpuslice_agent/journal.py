@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from gpuslice_agent.machine import Failure
 from gpuslice_shared.errors import Error
 from gpuslice_shared.fields import SliceLength, first_problem
 from gpuslice_shared.files import write_private
@@ -31,6 +32,7 @@ class CardRecord(BaseModel):
     mps_uid: int | None = None
     compute_mode_before: int | None = None
     slice_length: SliceLength | None = None
+    hidden_mib: int = 0  # of unlisted processes that were there before the slots
 
 
 class ThisBoot(BaseModel):
@@ -55,16 +57,31 @@ class Journal:
         for path in set(folder.glob("boot-*")) - {self._boot_path}:
             path.unlink()
         self.lasting, self.boot = _read(Lasting, self._lasting_path), _read(ThisBoot, self._boot_path)
-        self._saved = self.lasting.model_dump_json()
+        self._saved, self._lasting_changed = self.lasting.model_dump_json(), False
+        self.problem: str | None = None
+
+    def intend(self) -> None:
+        """Save before a change to a card, which must not go ahead unrecorded."""
+        self.save()
+        if self.problem:
+            raise Failure(self.problem)
 
     def save(self) -> None:
-        # No fsync: all that this describes ends with the boot.
-        write_private(self._boot_path, self.boot.model_dump_json(), durable=False)
+        """A failure only becomes a problem to report: on a full disk, slots must still end."""
+        try:
+            if (text := self.lasting.model_dump_json() if self._lasting_changed else self._saved) != self._saved:
+                write_private(self._lasting_path, text)
+                self._saved = text
+            self._lasting_changed = False
+            # No fsync: all that this describes ends with the boot.
+            write_private(self._boot_path, self.boot.model_dump_json(), durable=False)
+            self.problem = None
+        except OSError as error:
+            self.problem = f"the agent cannot write its journal in {self._boot_path.parent}: {error.strerror}"
 
     def save_lasting(self) -> None:
-        if (text := self.lasting.model_dump_json()) != self._saved:
-            write_private(self._lasting_path, text)
-            self._saved = text
+        self._lasting_changed = True
+        self.save()
 
 
 def _read(model: type[M], path: Path) -> M:

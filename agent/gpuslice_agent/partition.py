@@ -137,8 +137,8 @@ class Partitioner:
         if card.problem or card.standing(spot):
             raise Failure(card.problem or f"an instance that gpuslice did not make stands at {spot.start}")
         card.record.made.append(spot)
-        self._journal.save()
         try:
+            self._journal.intend()
             await card.call("create", spot.profile_id, spot.start, spot.size)
         except Failure as error:
             with suppress(Failure):
@@ -172,7 +172,7 @@ class Partitioner:
         if card.may("compute_mode") and card.sample.compute_mode not in (None, mode):
             if record.compute_mode_before is None:
                 record.compute_mode_before = card.sample.compute_mode
-                self._journal.save()
+                self._journal.intend()
             await card.call("set_compute_mode", mode)
             await card.refresh()
         if record.compute_mode_before == mode:
@@ -196,7 +196,7 @@ class Partitioner:
         assert uid is not None, "a slot whose user has no account is refused before it is prepared"
         if card.mps is None:
             card.record.mps_uid, card.mps = uid, self._new_mps(uid)
-            self._journal.save()
+            self._journal.intend()
         await self._set_compute_mode(EXCLUSIVE_PROCESS)
         await card.mps.start()
         return card.mps

@@ -74,6 +74,8 @@ class Slots:
         for slot_id, claim in card.claims.items():
             slot = self.records[slot_id]
             if slot.state == "ready" and claim.device.isolation == "mig" and not card.instance_of(claim.device):
+                if any(self.attribution.slot_of(seen.pid) == slot_id for seen in card.sample.processes):
+                    continue  # its process is on the card, so the instance is there, whatever the driver says
                 slot.state, slot.error = "failed", f"its MIG instance on {card} was destroyed by something else"
                 self._save()
 
@@ -113,7 +115,7 @@ class Slots:
             for device in slot.spec.devices:
                 card = self._card(device)
                 async with card.lock:
-                    await self._check_outsiders(card, device)
+                    await self._check_outsiders(card, device, slot.spec.id)
                     uuid, variables = await self._hardware.partitioners[card.uuid].prepare(
                         device, self._daemon_uid(slot.spec)
                     )
@@ -134,12 +136,12 @@ class Slots:
         finally:
             del self._preparing[slot.spec.id]
 
-    async def _check_outsiders(self, card: Card, device: DeviceSpec) -> None:
+    async def _check_outsiders(self, card: Card, device: DeviceSpec, slot_id: str) -> None:
         """The placer decided on a report that may be a second old."""
         # A time-slice share locks nobody out, so a newer sample would only narrow a race that stays open anyway.
         if device.isolation != "timeslice":
             await card.refresh()
-        status = status_of(card, self.attribution)
+        status = status_of(card, self.attribution, slot_id)
         if status.problem:
             raise Failure(status.problem)
         if device.isolation == "mig":
@@ -176,19 +178,19 @@ class Slots:
         while True:
             on_gpu = await self._gpu_pids(slot)
             known = {*told, *(process for pid in on_gpu if (process := procs.find(pid)))}
-            alive = await asyncio.to_thread(members, slot, known) if known or slot.attached else set()
+            others = [other for other in self.records.values() if other is not slot]
+            alive = await asyncio.to_thread(members, slot, known, others) if known or slot.attached else set()
             if not (alive or on_gpu):
                 return
-            for process in alive - told:
-                for card in self._cards(slot):
-                    if card.mps and process.pid in on_gpu:
-                        await card.mps.terminate_client(process.pid)
-                process.signal(signal.SIGTERM)
+            late = time.monotonic() > deadline
+            for process in alive if late else alive - told:
+                # A client that handles SIGTERM keeps its context for the grace period, so that it can save its work.
+                if process.pid in on_gpu and (late or not procs.handles(process.pid, signal.SIGTERM)):
+                    for mps in [card.mps for card in self._cards(slot) if card.mps]:
+                        await mps.terminate_client(process.pid)
+                process.signal(signal.SIGKILL if late else signal.SIGTERM)
                 process.signal(signal.SIGCONT)
             told |= alive
-            if time.monotonic() > deadline:
-                for process in alive:
-                    process.signal(signal.SIGKILL)
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.25)
 

@@ -14,7 +14,8 @@ _NOISE_MIB, _HIDDEN_PROCESS_MIB = 256, 1024
 _MOST_LISTED = 256
 
 
-def status_of(card: Card, attribution: Attribution) -> GpuStatus:
+def status_of(card: Card, attribution: Attribution, unused: str | None = None) -> GpuStatus:
+    """`unused` is a slot that nothing can be running in yet."""
     sample = card.sample
     processes = [_process(card, seen, attribution) for seen in sample.processes]
     outsiders = [
@@ -25,9 +26,11 @@ def status_of(card: Card, attribution: Attribution) -> GpuStatus:
     by_slot: Counter[str | None] = Counter()
     for process in processes:
         by_slot[process.slot] += process.memory_mib or 0
-    hidden = 0 if sample.mig_enabled else (sample.used_mib or 0) - by_slot.total()
-    # Where the driver hides the processes, the slots' own use is among the unaccounted memory.
-    hidden -= sum(claim.device.memory_mib for slot, claim in card.claims.items() if not by_slot[slot])
+    unlisted = 0 if sample.mig_enabled else max(0, (sample.used_mib or 0) - by_slot.total())
+    # Where the driver hides the processes, the slots can account only for what came after them.
+    unseen = sum(claim.device.memory_mib for slot, claim in card.claims.items() if not by_slot[slot] and slot != unused)
+    card.record.hidden_mib = min(card.record.hidden_mib, unlisted) if unseen else unlisted
+    hidden = max(card.record.hidden_mib, unlisted - unseen)
     overrun = sum(max(0, by_slot[slot] - claim.device.memory_mib) for slot, claim in card.claims.items())
     busy = {seen.instance for seen, _ in outsiders}
     return GpuStatus(

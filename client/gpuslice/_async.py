@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
 import grpc
 
-from gpuslice._flows import CHANNEL_OPTIONS, RETRY_PAUSE_S, Call, Flow, Flows, held, renewal_pause
+from gpuslice._flows import CHANNEL_OPTIONS, RETRY_PAUSE_S, Attempt, Call, Flow, Flows, renewal_pause
 from gpuslice._models import Capacity, Change, Explanation, Grant, Host, RequestFields, Snapshot, from_message
 from gpuslice_shared.errors import Error, Unavailable
 from gpuslice_shared.v1.placer_pb2 import WatchRequest
@@ -48,7 +48,7 @@ class AsyncClient:
         on_pending: Callable[[Grant], object] | None = None,
         **request: Unpack[RequestFields],
     ) -> Grant:
-        return await self._run(self._flows.acquire(request, timeout, on_pending))
+        return await self._run(self._flows.acquire(Attempt(request), timeout, on_pending))
 
     @asynccontextmanager
     async def hold(
@@ -58,7 +58,7 @@ class AsyncClient:
         on_pending: Callable[[Grant], object] | None = None,
         **request: Unpack[RequestFields],
     ) -> AsyncIterator[Grant]:
-        grant = await self._run(self._flows.acquire(held(request), timeout, on_pending))
+        grant = await self._run(self._flows.acquire(Attempt(request, sole=True), timeout, on_pending))
         renewal = asyncio.create_task(self._keep_renewing(grant), name="gpuslice renewal")
         try:
             yield grant

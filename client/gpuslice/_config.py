@@ -22,6 +22,8 @@ def default_dir() -> Path:
 
 def find() -> Path:
     if named := os.environ.get("GPUSLICE_CONFIG"):
+        if not Path(named).expanduser().exists():
+            raise Unavailable(f"GPUSLICE_CONFIG names {named}, which does not exist; is `gpuslice up` running?")
         return Path(named).expanduser()
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "gpuslice"
     for folder in (default_dir(), own, Path("/etc/gpuslice")):

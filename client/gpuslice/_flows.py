@@ -96,27 +96,31 @@ class Flows:
         return self._model("Acquire", pb.AcquireRequest(request=request, dry_run=dry_run), None)
 
     def acquire(
-        self, fields: RequestFields, timeout: float | None, on_pending: Callable[[Grant], object] | None
+        self, attempt: "Attempt", timeout: float | None, on_pending: Callable[[Grant], object] | None
     ) -> Flow[Grant]:
-        fields, grant = named(fields), None
+        deadline, grant = time.monotonic() + (float("inf") if timeout is None else timeout), None
+        message = pb.AcquireRequest(request=request_message(attempt.fields), timeout_seconds=timeout)
+        message.attempt, message.must_be_new = attempt.key, attempt.sole
         try:
-            grant = yield from self.submit(fields)
-            if grant.state == "pending":
-                if on_pending:
-                    on_pending(grant)
-                grant = yield from self._outwait(grant, timeout)
+            grant = yield from self._model("Acquire", message, _beyond(timeout))
+            if grant.state == "pending" and on_pending:
+                on_pending(grant)
+            grant = yield from self._outwait(grant, deadline)
         except BaseException as error:
             # Interrupted or out of time: nobody is left to use the grant, so it must not start later.
             if not isinstance(error, GeneratorExit) and (grant or not isinstance(error, Error)):
-                with suppress(Error):
-                    yield from self.release(grant.id if grant else str(fields["name"]), 0)
+                yield from self.withdraw(attempt)
             raise
         if grant.state != "active":
             raise Refused(grant)
         return grant
 
-    def _outwait(self, grant: Grant, timeout: float | None) -> Flow[Grant]:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    def withdraw(self, attempt: "Attempt") -> Flow[None]:
+        with suppress(Error):
+            message = pb.ReleaseRequest(name=str(attempt.fields["name"]), timeout_seconds=0, attempt=attempt.key)
+            yield from self.call("Release", message)
+
+    def _outwait(self, grant: Grant, deadline: float) -> Flow[Grant]:
         while grant.state in ("pending", "preparing"):
             if (left := deadline - time.monotonic()) <= 0:
                 raise Refused(grant)
@@ -179,9 +183,14 @@ def named(fields: RequestFields) -> RequestFields:
     return fields if fields.get("name") is not None else {**fields, "name": f"g-{os.urandom(6).hex()}"}
 
 
-def held(fields: RequestFields) -> RequestFields:
-    """With a ttl, so that a holder that dies leaks nothing."""
-    return fields if fields.get("ttl") is not None else {**fields, "ttl": HOLD_TTL}
+class Attempt:
+    """One call for a grant. It can withdraw only a grant that it made, not one that it found under the name."""
+
+    def __init__(self, fields: RequestFields, *, sole: bool = False) -> None:
+        """A sole holder releases at its end, so it must not share the grant, and has a ttl in case it dies."""
+        self.fields, self.sole, self.key = named(fields), sole, os.urandom(8).hex()
+        if sole and fields.get("ttl") is None:
+            self.fields = {**self.fields, "ttl": HOLD_TTL}
 
 
 def renewal_pause(grant: Grant) -> float:

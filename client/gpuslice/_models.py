@@ -99,7 +99,7 @@ class MigProfile:
     memory_mib: int
     sms: int
     max_count: int
-    size: int
+    slices: int
     starts: tuple[int, ...]
 
 
@@ -108,7 +108,7 @@ class MigInstance:
     uuid: str | None
     profile: str
     start: int | None
-    size: int | None
+    slices: int | None
     memory_mib: int
     fixed: bool
 

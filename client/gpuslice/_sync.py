@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
 import grpc
 
-from gpuslice._flows import CHANNEL_OPTIONS, RETRY_PAUSE_S, Call, Flow, Flows, held, renewal_pause
+from gpuslice._flows import CHANNEL_OPTIONS, RETRY_PAUSE_S, Attempt, Call, Flow, Flows, renewal_pause
 from gpuslice._models import Capacity, Change, Explanation, Grant, Host, RequestFields, Snapshot, from_message
 from gpuslice_shared.errors import Error, Unavailable
 from gpuslice_shared.v1.placer_pb2 import WatchRequest
@@ -51,7 +51,7 @@ class Client:
         **request: Unpack[RequestFields],
     ) -> Grant:
         """Return an active grant, or raise Refused. A wait that times out or is interrupted is withdrawn."""
-        return self._run(self._flows.acquire(request, timeout, on_pending))
+        return self._run(self._flows.acquire(Attempt(request), timeout, on_pending))
 
     @contextmanager
     def hold(
@@ -62,7 +62,7 @@ class Client:
         **request: Unpack[RequestFields],
     ) -> Iterator[Grant]:
         """Acquire, renew in the background, and release at the end. The ttl is 60s unless given."""
-        grant = self._run(self._flows.acquire(held(request), timeout, on_pending))
+        grant = self._run(self._flows.acquire(Attempt(request, sole=True), timeout, on_pending))
         try:
             with renewing(self, grant):
                 yield grant

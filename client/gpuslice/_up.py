@@ -27,6 +27,7 @@ from gpuslice_shared.accounts import user_name
 from gpuslice_shared.errors import BadInput, Error, Unavailable
 from gpuslice_shared.local import DEFAULT_SOCKET
 from gpuslice_shared.units import counted
+from gpuslice_shared.yamlfile import read_mapping
 
 PYTHON = (sys.executable, "-P", "-m")
 _PR_SET_PDEATHSIG = 1
@@ -136,7 +137,10 @@ def _await_hosts(config: dict[str, Any], names: set[str], children: list[_Child]
                 if child.process.poll() is not None:
                     raise Error(f"{child.name} could not start: {child.last_words()}")
             with suppress(Unavailable):
-                hosts = [host for host in client.status().hosts if host.name in names]
+                for host in (hosts := client.status().hosts):
+                    if host.simulated and host.name not in names:  # it has left the fleet file
+                        client.manage_host(host.name, "remove")
+                hosts = tuple(host for host in hosts if host.name in names)
                 for host in hosts:
                     if host.state == "down" and any("accept_cluster" in problem for problem in host.problems):
                         raise Error(f"host {host.name} belongs to a placer whose database is gone; use a new --dir")
@@ -153,9 +157,12 @@ def _configure(
 ) -> tuple[dict[str, Sequence[str]], dict[str, Any], str]:
     """Write every daemon's config. Secrets and ports stay the same from run to run, so that clients carry on."""
     kept_path = folder / "up.json"
-    kept = json.loads(kept_path.read_text()) if kept_path.exists() else {}
+    kept = read_mapping(kept_path) if kept_path.exists() else {}
     password, token = (kept.get(key) or secrets.token_hex(24) for key in ("password", "token"))
-    ports = _ports(kept.get("ports", {}), ["broker", "placer", "metrics", *(f"metrics-{host.name}" for host in hosts)])
+    ports = _ports(
+        {name: int(port) for name, port in kept.get("ports", {}).items()},
+        ["broker", "placer", "metrics", *(f"metrics-{host.name}" for host in hosts)],
+    )
     files.write_private(kept_path, json.dumps({"password": password, "token": token, "ports": ports}))
     address = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
     login = {"address": address["broker"], "username": "gpuslice", "password": password}

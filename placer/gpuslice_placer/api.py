@@ -44,7 +44,7 @@ def _call(
     return handle
 
 
-def _patience(message: pb.WaitRequest | pb.ReleaseRequest) -> float | None:
+def _patience(message: pb.AcquireRequest | pb.WaitRequest | pb.ReleaseRequest) -> float | None:
     if not message.HasField("timeout_seconds"):
         return None
     if not 0 <= message.timeout_seconds < math.inf:
@@ -60,8 +60,15 @@ class Api:
 
     @_call
     async def Acquire(self, message: pb.AcquireRequest, caller: Token) -> pb.Grant:
-        request = Request.parse(fields_of(message.request))
-        return pb.Grant(**self._service.view(await self._service.acquire(caller, request, dry_run=message.dry_run)))
+        request, service = Request.parse(fields_of(message.request)), self._service
+        if message.dry_run:
+            return pb.Grant(**service.view(await service.dry_run(caller, request)))
+        if len(message.attempt) > 128:
+            raise BadInput("attempt: must have at most 128 characters")
+        grant = await service.acquire(
+            caller, request, _patience(message), message.attempt, must_be_new=message.must_be_new
+        )
+        return pb.Grant(**service.view(grant))
 
     @_call
     async def Wait(self, message: pb.WaitRequest, caller: Token) -> pb.Grant:
@@ -73,7 +80,8 @@ class Api:
 
     @_call
     async def Release(self, message: pb.ReleaseRequest, caller: Token) -> pb.Grant:
-        return pb.Grant(**self._service.view(await self._service.release(caller, message.name, _patience(message))))
+        grant = await self._service.release(caller, message.name, _patience(message), message.attempt)
+        return pb.Grant(**self._service.view(grant))
 
     @_call
     async def Get(self, message: pb.GrantRef, caller: Token) -> pb.Grant:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 # Sees the engine exactly as the changes leave it, and returns what to do once they are durable.
 Listener = Callable[[Changes], Callable[[], None]]
 _PAUSE_AFTER_FAILURE_S = 0.5
+_LONGEST_TICK_S = 2.0  # the daemon ticks each second, so a longer gap means that it was stopped or stuck
 
 
 class Ledger:
@@ -45,7 +46,10 @@ class Ledger:
 
     def apply(self, event: Callable[[Engine], T]) -> T:
         """Run an event. Its result must not leave the placer before `durable` returns."""
-        self.engine.advance(self._epoch + time.monotonic())
+        now = self._epoch + time.monotonic()
+        if now - self.engine.now > _LONGEST_TICK_S:
+            self.engine.excuse(now - self.engine.now)
+        self.engine.advance(now)
         try:
             return event(self.engine)
         finally:

@@ -19,6 +19,8 @@ from gpuslice_placer.views import View, grant_view
 from gpuslice_shared.errors import BadInput, NotFound
 from gpuslice_shared.request import Request
 
+_DRAIN_PATIENCE_S = 15.0
+
 
 class Service:
     def __init__(self, ledger: Ledger, feed: Feed) -> None:
@@ -27,15 +29,21 @@ class Service:
     def view(self, grant: Grant) -> View:
         return grant_view(self._ledger.engine.state, grant)
 
-    async def acquire(self, caller: Token, request: Request, *, dry_run: bool) -> Grant:
+    async def dry_run(self, caller: Token, request: Request) -> Grant:
+        return await self._ledger.ask(lambda engine: engine.dry_run(request, acting_as(caller, request.user)))
+
+    async def acquire(
+        self, caller: Token, request: Request, patience: float | None, attempt: str, *, must_be_new: bool
+    ) -> Grant:
         user = acting_as(caller, request.user)
-        if dry_run:
-            return await self._ledger.ask(lambda engine: engine.dry_run(request, user))
         # A name that is draining is about to be free; asking again then makes a new grant.
         old = self._ledger.engine.state.names.get(request.name or "")
         if old and old.state == "draining" and old.user == user:
-            await self._while(old, ("draining",), None)
-        return await self._while(self._ledger.apply(lambda engine: engine.acquire(request, user)), ("preparing",), None)
+            await self._while(
+                old, ("draining",), _DRAIN_PATIENCE_S if patience is None else min(patience, _DRAIN_PATIENCE_S)
+            )
+        grant = self._ledger.apply(lambda engine: engine.acquire(request, user, attempt, must_be_new=must_be_new))
+        return await self._while(grant, ("preparing",), patience)
 
     async def get(self, name: str) -> Grant:
         return await self._with_live(name, lambda engine, grant: engine.current(grant), (), None)
@@ -52,8 +60,10 @@ class Service:
 
         return await self._with_live(name, renew, (), None)
 
-    async def release(self, caller: Token, name: str, patience: float | None) -> Grant:
+    async def release(self, caller: Token, name: str, patience: float | None, attempt: str) -> Grant:
         def release(engine: Engine, grant: Grant) -> Grant:
+            if attempt and attempt != grant.attempt:
+                return grant
             require_owner(caller, grant)
             return engine.end(grant, "released")
 

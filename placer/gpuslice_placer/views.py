@@ -8,6 +8,7 @@ from gpuslice_placer.engine.state import State
 from gpuslice_shared.local import SLOT_VARIABLE
 
 View = dict[str, Any]
+_RIVAL = "a machine with other GPUs has used this name, and is ignored; rename it, or `host remove` this one"
 
 
 def grant_view(state: State, grant: Grant) -> View:
@@ -92,7 +93,7 @@ def host_view(host: Host) -> View:
         "memory_mib": inventory.memory_mib,
         "free_memory_mib": max(0, host.free_memory_mib),
         "driver_version": inventory.driver_version,
-        "problems": host.report.problems if host.report else (),
+        "problems": [*(host.report.problems if host.report else ()), *[_RIVAL] * host.rivalled],
     }
 
 
@@ -104,15 +105,17 @@ def _gpu_view(gpu: Gpu) -> View:
         "mode": gpu.mode,
         "pinned": gpu.pin is not None,
         "slice_length": gpu.pin.slice_length if gpu.pin else None,
-        "mig_profiles": [profile.model_dump(exclude={"id"}) for profile in info.profiles],
+        "mig_profiles": [
+            profile.model_dump(exclude={"id", "size"}) | {"slices": profile.size} for profile in info.profiles
+        ],
         "links": [link or "unknown" for link in host.inventory.links[gpu.position]],
         "problem": gpu.problem or host.disowned.get(gpu.uuid) or (backed_off and f"backed off: {backed_off}"),
     }
     if status := gpu.status:
         view |= status.model_dump(include={"used_mib", "outside_mib", "utilization", "mig_enabled", "processes"})
         view["mig_instances"] = [
-            instance.model_dump(include={"uuid", "profile", "start", "size", "memory_mib"})
-            | {"fixed": instance.origin == "found"}
+            instance.model_dump(include={"uuid", "profile", "start", "memory_mib"})
+            | {"slices": instance.size, "fixed": instance.origin == "found"}
             for instance in status.instances
         ]
         if status.pin_error and status.pin == gpu.pin:

@@ -39,7 +39,7 @@ def _printable(text: str) -> str:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
 
 def millicores(cpus: float) -> int:

@@ -9,17 +9,18 @@ from pydantic import BaseModel, ValidationError
 
 from gpuslice_shared.errors import BadInput, Error
 from gpuslice_shared.fields import first_problem
-from gpuslice_shared.yamlfile import line_of, read_mapping
+from gpuslice_shared.yamlfile import line_of, parse_mapping, read_bytes
 
 M = TypeVar("M", bound=BaseModel)
 
 
 def load(model: type[M], path: Path) -> M:
+    data = read_bytes(path)  # once, since it may be a pipe
     try:
-        return model.model_validate(read_mapping(path))
+        return model.model_validate(parse_mapping(data, path))
     except ValidationError as error:
         location, sentence = first_problem(error)
-        raise BadInput(f"{path}:{line_of(path, location)}: {sentence}") from None
+        raise BadInput(f"{path}:{line_of(data, location)}: {sentence}") from None
 
 
 def write_private(path: Path, text: str, *, durable: bool = True) -> None:

@@ -52,6 +52,11 @@ def uid_of(pid: int) -> int | None:
     return int(fields[0]) if fields else None
 
 
+def handles(pid: int, number: int) -> bool:
+    fields = _read(pid, "status").partition(b"\nSigCgt:")[2].split(maxsplit=1)
+    return bool(fields and int(fields[0], 16) >> number - 1 & 1)
+
+
 def variable(pid: int, name: str) -> str | None:
     """From the environment that the process started with."""
     _, found, rest = (b"\0" + _read(pid, "environ")).partition(f"\0{name}=".encode())

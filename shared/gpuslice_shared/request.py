@@ -1,5 +1,6 @@
 """What a caller asks for. The field names are those of files, flags, the Python client and gRPC."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -19,6 +20,7 @@ from gpuslice_shared.fields import (
 )
 
 Link = Literal["any", "numa", "nvlink"]
+_ID = re.compile(r"(recovered-)?gs-[0-9a-f]+-[0-9]+")
 # Fields of the interface that this version cannot honour, each with the only value that it accepts.
 _UNSUPPORTED = {
     "members": 1,
@@ -68,6 +70,8 @@ class Request(Written):
         for field in self.model_fields_set & _UNSUPPORTED.keys():
             if getattr(self, field) != _UNSUPPORTED[field]:
                 raise KeyProblem(field, "is not supported by this version of gpuslice")
+        if self.name and _ID.fullmatch(self.name):
+            raise KeyProblem("name", "has the form of a grant's id; choose another")
         sizes = [field for field in ("memory", "fraction", "mig_profile") if getattr(self, field) is not None]
         if len(sizes) > 1:
             raise KeyProblem(sizes[1], f"cannot be given with {sizes[0]}; name one size")
@@ -79,6 +83,20 @@ class Request(Written):
             raise KeyProblem("mig_profile", "cannot be given with isolation exclusive, which means whole GPUs")
         return self
 
+    @property
+    def weakest(self) -> Mode:
+        return self.isolation or ("mps" if self.compute else "timeslice")
+
     def fields(self) -> dict[str, Any]:
-        """The request as a file would give it, without its defaults."""
-        return self.model_dump(mode="json", exclude_defaults=True)
+        """The request as a file would give it."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def differences(self, other: "Request") -> list[str]:
+        """The fields in which the two ask for different things, however they are spelt."""
+
+        def meant(request: Request) -> dict[str, object]:
+            spelt = {"models": {model.lower() for model in request.models}, "hosts": set(request.hosts)}
+            return dict(request) | spelt | {"isolation": request.weakest, "user": None}
+
+        theirs = meant(other)
+        return [field for field, value in meant(self).items() if value != theirs[field]]

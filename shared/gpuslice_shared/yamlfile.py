@@ -25,11 +25,21 @@ def _parser() -> YAML:
     return parser
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_bytes(path: Path) -> bytes:
     try:
-        content = _parser().load(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    return parse_mapping(read_bytes(path), path)
+
+
+def parse_mapping(data: bytes, path: Path) -> dict[str, Any]:
+    try:
+        # An empty document, as after a closing ---, says nothing.
+        content, *more = [document for document in _parser().load_all(data) if document is not None] or [None]
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         if mark is None:
@@ -37,23 +47,25 @@ def read_mapping(path: Path) -> dict[str, Any]:
         # A doubled key's message goes on to quote both values, which may be secrets.
         problem = str(getattr(error, "problem", "")).partition(" with value")[0]
         raise BadInput(f"{path}:{mark.line + 1}: {problem}") from None
+    if more:
+        raise BadInput(f"{path}: it holds several documents, divided by ---; one is expected")
     if not isinstance(content, dict):
         raise BadInput(f"{path}: expected lines of `key: value`" + (", but it is empty" if content is None else ""))
     return content
 
 
-def line_of(path: Path, location: Sequence[str | int]) -> int:
+def line_of(data: bytes, location: Sequence[str | int]) -> int:
     """The line of the deepest part of `location` that the file has."""
-    node = _parser().compose(path.read_bytes())
+    node: Any = next(node for node in _parser().compose_all(data) if isinstance(node, MappingNode))
     line: int = node.start_mark.line
     for step in location:
         if isinstance(node, MappingNode):
-            children = {key.value: (key, value) for key, value in node.value}
+            children = {str(key.value): (key, value) for key, value in node.value}
         elif isinstance(node, SequenceNode):
-            children = {index: (item, item) for index, item in enumerate(node.value)}
+            children = {str(index): (item, item) for index, item in enumerate(node.value)}
         else:
             break
-        if step in children:
-            key, node = children[step]
+        if str(step) in children:
+            key, node = children[str(step)]
             line = key.start_mark.line
     return line + 1

@@ -11,7 +11,7 @@ from gpuslice_sim.inventory import idle_report, inventory
 
 class OfflineFleet:
     def __init__(self, fleet: Fleet) -> None:
-        self.engine = Engine("r")
+        self.engine = Engine("0")
         for name, spec in fleet.by_name().items():
             described = inventory(name, spec)
             hosts.hear(self.engine, name, described, idle_report(described))

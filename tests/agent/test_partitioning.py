@@ -1,9 +1,11 @@
+import asyncio
 import os
 import signal
 
 import pytest
 
 from gpuslice_shared.wire import Pin
+from gpuslice_sim import cuda
 from tests.support.agent import share
 from tests.support.waiting import eventually
 
@@ -178,3 +180,40 @@ async def test_a_slot_whose_instance_is_destroyed_behind_it_fails(rig):
     with rig.sim.change() as state:
         state.gpus[0].instances = []
     assert "destroyed" in await eventually(lambda: rig.slot("a").error)
+
+
+@pytest.mark.parametrize("function", ["GetMigMode", "GetGpuInstances", "GetMigDeviceHandleByIndex"])
+async def test_a_query_that_goes_unanswered_fails_no_slot(rig, function):
+    await rig.build().start()
+    slot = await rig.add("a", rig.mig("1g.10gb", 0))
+    rig.sim.inject(0, f"nvmlDevice{function}", 4, times=15)
+    await eventually(lambda: rig.card().faults[0].times == 0 and not rig.gpu().problem)
+    assert rig.slot("a") == slot
+    await rig.end("a")
+    assert rig.layout() == []
+
+
+async def test_an_mps_client_that_handles_sigterm_keeps_its_context_until_the_grace_ends(rig):
+    await rig.build().start(grace="1h")
+    await rig.add("a", share(2048, 0, "mps"))
+    await rig.add("b", share(2048, 0, "mps"))
+    client = rig.process("sh", "-c", "trap 'exit 5' TERM; echo; read x", env={"GPUSLICE_SLOT": "a"}, stdin=-1)
+    client.stdout.readline()
+    cuda.hold(rig.sim, [rig.card().uuid], 100, pid=client.pid, kind="mps")
+    await rig.end("a")
+    assert client.poll() == 5
+    assert "terminate_client" not in next(rig.folder.glob("mps-*/control.log")).read_text()
+
+
+async def test_on_a_full_disk_slots_end_and_no_card_is_changed(rig):
+    await rig.build().start()
+    await rig.add("a", rig.mig("1g.10gb", 0))
+    await asyncio.sleep(0.05)
+    draft = rig.folder / f"boot-{rig.sim.read().boot_id}.json.new"
+    draft.symlink_to("/dev/full")
+    assert "No space left" in (await rig.add("b", rig.mig("1g.10gb", 1))).error
+    await rig.end("a")
+    assert rig.layout() == []
+    assert "cannot write its journal" in rig.agent.report("").problems[0]
+    draft.unlink()
+    await eventually(lambda: not rig.agent.report("").problems)

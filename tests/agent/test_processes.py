@@ -55,7 +55,7 @@ async def test_an_end_is_confirmed_only_when_even_stubborn_descendants_are_gone(
     await rig.start()
     await rig.end("a")
     assert not (child.alive() or daemon.alive())
-    assert shell.poll() == -signal.SIGKILL
+    assert shell.poll() is not None
 
 
 async def test_a_supervisor_attends_its_slot_and_is_not_ended_with_it(rig):
@@ -95,3 +95,27 @@ async def test_the_socket_checks_the_peer_and_shrugs_off_junk(rig):
 async def test_programs_run_as_the_user_that_is_named():
     assert await Machine.real().run("id", "-un", uid=65534) == "nobody"
     assert "0" not in (await Machine.real().run("id", "-G", uid=65534)).split()
+
+
+async def test_an_idle_slot_does_not_explain_away_a_hidden_outsider(rig):
+    rig.build().sim.inject(0, "nvmlDeviceGetComputeRunningProcesses_v3", 3)
+    rig.hold(rig.card().uuid, 40_000)
+    await rig.start()
+    assert (await rig.add("whole", share(81_079, 0, "exclusive"))).state == "failed"
+    assert (await rig.add("a", share(40_000))).state == "ready"
+    rig.hold(rig.card().uuid, 1000, "a")
+    await eventually(lambda: rig.gpu().used_mib == 41_000)
+    assert rig.gpu().outside_mib == 40_000
+    assert (await rig.add("b", share(40_000))).state == "failed"
+
+
+async def test_ending_a_slot_spares_a_descendant_in_another(rig):
+    await rig.build().start()
+    await rig.add("a", share(1))
+    await rig.add("b", share(1))
+    shell = rig.process("sh", "-c", "GPUSLICE_SLOT=b sh -c 'echo $$; exec sleep 600' & wait")
+    rig.agent.slots.attach("a", shell.pid, os.geteuid(), supervises=False)
+    inner = procs.find(int(shell.stdout.readline()))
+    await rig.end("a")
+    assert shell.poll() and inner.alive()
+    inner.signal(signal.SIGKILL)

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from gpuslice import AsyncClient, BadInput, Client, Denied, NotFound, Refused, _config
+from gpuslice import AsyncClient, BadInput, Client, Conflict, Denied, NotFound, Refused, _config
 from tests.support.waiting import until
 
 SMALL = {"hosts": ["small"]}
@@ -117,3 +117,14 @@ def test_grpcurl_can_drive_it(cluster):
     )
     assert call("Release", name="a")["state"] == "released"
     until(lambda: call("Capacity", request={"gpus": 4})["slots"] == 1)
+
+
+async def test_nobody_ends_a_grant_that_they_only_found_under_the_name(cluster):
+    cluster.client.acquire(**SMALL)
+    theirs = cluster.client.submit(name="x", wait=True, ttl="60s", **SMALL)
+    with pytest.raises(Conflict), cluster.client.hold(name="x", wait=True, **SMALL):
+        pass
+    async with AsyncClient(cluster.config) as client:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.acquire(name="x", wait=True, ttl="60s", **SMALL), 0.3)
+    assert cluster.client.get(theirs.id).state == "pending"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 
 import pytest
 
@@ -91,3 +92,18 @@ def test_a_suspended_run_keeps_its_slot_and_a_killed_one_loses_it(cluster):
     run.kill()
     until(lambda: cluster.client.get("a").state == "expired")
     assert not child.alive()
+
+
+def test_a_file_can_turn_waiting_off_and_may_be_a_pipe(cluster):
+    cluster.client.acquire(hosts=["small"])
+    cluster.cli("run", "-f", "/dev/stdin", "--", "true", input="wait: false\nmodels: t4, p100", code=3)
+    assert "/dev/stdin:1: memory" in cluster.cli("acquire", "-f", "/dev/stdin", input="memory: 4", code=2).stderr
+
+
+def test_a_placer_that_was_stopped_expires_nothing(cluster):
+    run = cluster.spawn(*GPUSLICE, *RUN, "--ttl", "3s", "--", "sh", "-c", "echo; sleep 6")
+    run.stdout.readline()
+    os.kill(cluster.pid("placer"), signal.SIGSTOP)
+    time.sleep(4)
+    os.kill(cluster.pid("placer"), signal.SIGCONT)
+    assert run.wait(30) == 0

@@ -1,6 +1,7 @@
 import pytest
 
 from gpuslice_placer.engine import hosts
+from gpuslice_placer.views import host_view
 from gpuslice_shared.errors import Blocked, Conflict
 from gpuslice_shared.wire import DeviceSpec, SlotSpec, SlotStatus
 from tests.support.offline import TEN, Bench, device, outcome, places
@@ -11,7 +12,7 @@ ONE = {"name": "n", "gpu": TEN}
 def test_a_name_is_an_idempotency_key_among_live_grants():
     bench = Bench(ONE)
     first = bench.acquire("a", memory="1GiB")
-    assert bench.acquire("a", memory="1024MiB", gpus=1, user="ann").id == first.id
+    assert bench.acquire("a", memory="1024MiB", gpus=1, user="ann", isolation="timeslice").id == first.id
     with pytest.raises(Conflict, match="differs in memory"):
         bench.acquire("a", memory="2GiB")
     with pytest.raises(Conflict, match="another user"):
@@ -150,3 +151,43 @@ def test_cordon_drain_and_remove():
         "b": "released",
     }
     assert not (bench.state.hosts or bench.state.grants or bench.state.owners)
+
+
+def test_a_ttl_stands_still_while_its_holder_cannot_renew():
+    bench = Bench({"name": "n", "gpu": TEN, "gpus": 2})
+    bench.submit("a", ttl="30s")
+    bench.at(40)
+    bench.engine.excuse(100)
+    bench.at(169)
+    hosts.mark_down(bench.engine, bench.state.hosts["n"])
+    bench.at(1000)
+    bench.at(1029)
+    bench.report("n")
+    bench.at(1058)
+    assert bench["a"].state == "active"
+    bench.at(1059)
+    assert bench["a"].state == "expired"
+
+
+def test_a_name_that_is_draining_cannot_be_had_yet():
+    bench = Bench(ONE)
+    bench.engine.end(bench.acquire("a"), "released")
+    with pytest.raises(Blocked, match="still draining on n"):
+        bench.submit("a")
+
+
+def test_another_machine_under_the_same_name_is_ignored_and_shown():
+    bench = Bench(ONE)
+    bench.acquire("a")
+    bench.report("n", inventory=Bench({"name": "clone", "gpu": TEN}).state.hosts["clone"].inventory, boot_id="other")
+    assert bench["a"].state == "active"
+    assert "other GPUs" in host_view(bench.state.hosts["n"])["problems"][0]
+
+
+def test_a_recovered_run_expires_once_its_command_has_ended():
+    bench = Bench(ONE)
+    spec = SlotSpec(id="old-1", user="bob", devices=())
+    bench.report("n", slots=(SlotStatus(id="old-1", state="ready", spec=spec, attended=True),))
+    assert bench.state.grants
+    bench.at(30)
+    assert not bench.state.grants

@@ -25,6 +25,7 @@ def load(tmp_path, content, model=Fleet):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN + "---\n",
         CLEAN.replace("\n", "\r\n"),
         "---\n# ours\n" + CLEAN.replace("H100-80GB", "h100-80gb  # new") + "    topology:\n\n",
         '{"hosts": [{"name": "n", "gpu": "H100-80GB", "gpus": 2, "labels": {"os": "1.10", "ib": "true"}}]}',
@@ -50,6 +51,8 @@ def test_a_file_as_people_save_it_is_the_clean_one(tmp_path, saved):
         (CLEAN.replace("  - ", "\t- "), "f.yaml:2: found character '\\t'"),
         (("# café\n" + CLEAN).encode("latin-1"), "not UTF-8"),
         ("", "it is empty"),
+        (CLEAN + "---\n" + CLEAN, "several documents"),
+        (CLEAN + "[a]: b", "no such field"),
     ],
 )
 def test_a_wrong_file_is_named_with_its_line(tmp_path, content, message):

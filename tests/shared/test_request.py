@@ -26,6 +26,7 @@ from gpuslice_shared.v1 import placer_pb2
         ({"hosts": ["a/b"]}, "hosts[0]: 'a/b' is not a host name"),
         ({"name": "a\nb"}, "name: 'a\\nb' holds a control character"),
         ({"labels": ["rack"]}, "labels: must be a mapping"),
+        ({"name": "gs-0a-1"}, "name: has the form of a grant's id"),
         ({"ttl": "0s"}, "ttl: must be greater than 0"),
     ],
 )

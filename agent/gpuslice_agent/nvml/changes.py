@@ -6,7 +6,7 @@ from typing import Any
 import pynvml as nv
 
 from gpuslice_agent.nvml.sampling import gpu_instances
-from gpuslice_agent.nvml.session import Refusal, handle, optional, restart
+from gpuslice_agent.nvml.session import Declined, handle, optional, restart
 
 _HINTS = {
     nv.NVML_ERROR_IN_USE: "something holds the card; look for DCGM, nvsm, a monitor or the nvidia_drm module",
@@ -30,7 +30,7 @@ def set_mig_mode(index: int, uuid: str, enabled: bool) -> None:
         return
     if pending != current:  # left pending, it would strike at the next reset, under whatever runs then
         nv.nvmlDeviceSetMigMode(handle(index, uuid), current)
-    raise Refusal(f"the change stayed pending and was taken back: {_HINTS.get(status) or nv.NVMLError(status)}")
+    raise Declined(f"the change stayed pending and was taken back: {_HINTS.get(status) or nv.NVMLError(status)}")
 
 
 def create(index: int, uuid: str, profile_id: int, start: int, size: int) -> None:
@@ -39,11 +39,11 @@ def create(index: int, uuid: str, profile_id: int, start: int, size: int) -> Non
     try:
         profiles = _compute_profiles(instance)
         if not profiles:
-            raise Refusal("the driver offers no compute instance in it")
+            raise Declined("the driver offers no compute instance in it")
         # The widest, then the one with most SMs; among equals the first, which is the ordinary one.
         best = max(profiles, key=lambda profile: (profile.sliceCount, profile.multiprocessorCount))
         nv.nvmlGpuInstanceCreateComputeInstance(instance, best.id)
-    except (nv.NVMLError, Refusal):
+    except (nv.NVMLError, Declined):
         nv.nvmlGpuInstanceDestroy(instance)
         raise
 

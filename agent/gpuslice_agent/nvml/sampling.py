@@ -15,7 +15,11 @@ _ROOM_FOR_INSTANCES = 32
 def memory(device: Any) -> tuple[int, int, int] | None:
     """Total, usable and used MiB. Version 1 cannot tell the driver's own reservation from use."""
     if info := optional(nv.nvmlDeviceGetMemoryInfo, device, version=nv.nvmlMemory_v2):
-        return info.total // MIB, (info.total - info.reserved) // MIB, (info.total - info.reserved - info.free) // MIB
+        return (
+            info.total // MIB,
+            (info.total - info.reserved) // MIB,
+            max(0, info.total - info.reserved - info.free) // MIB,
+        )
     info = optional(nv.nvmlDeviceGetMemoryInfo, device)
     return (info.total // MIB, info.total // MIB, info.used // MIB) if info else None
 
@@ -27,6 +31,8 @@ def sample(index: int, uuid: str) -> dict[str, Any]:
     used, processes = _used(device, children), _processes(device, children)
     if used and (again := _used(device, children)) is not None:
         used = min(used, again)  # so that a process that came or went between the calls leaves no stray memory
+    profiles = {p.id: p for p in profile_infos(index, uuid, True).values()} if enabled else {}
+    listed = {profile_id: optional(gpu_instances, device, profile_id) for profile_id in profiles}
     rates = optional(nv.nvmlDeviceGetUtilizationRates, device)
     return {
         "used_mib": used,
@@ -35,7 +41,8 @@ def sample(index: int, uuid: str) -> dict[str, Any]:
         "mig_pending": pending,
         "compute_mode": optional(nv.nvmlDeviceGetComputeMode, device),
         "processes": processes,
-        "instances": _instances(device, profile_infos(index, uuid, True), children) if enabled else [],
+        "instances": _instances(listed, profiles, children),
+        "instances_known": enabled is not None and None not in listed.values(),
     }
 
 
@@ -59,6 +66,10 @@ def _used(device: Any, children: list[tuple[int, Any]]) -> int | None:
     return sum(parts) if parts else None
 
 
+def _process_mib(used: int | None) -> int | None:
+    return None if used is None or used >= 2**44 else -(-used // MIB)
+
+
 def _listed(device: Any) -> dict[tuple[int, int], dict[str, Any]] | None:
     found = {}
     answered = False
@@ -75,7 +86,7 @@ def _listed(device: Any) -> dict[tuple[int, int], dict[str, Any]] | None:
                 found[process.pid, process.gpuInstanceId] = {
                     "pid": process.pid,
                     "kind": kind,
-                    "memory_mib": None if process.usedGpuMemory is None else -(-process.usedGpuMemory // MIB),
+                    "memory_mib": _process_mib(process.usedGpuMemory),
                     "instance": None if process.gpuInstanceId == _NO_INSTANCE else process.gpuInstanceId,
                 }
     return found if answered else None
@@ -90,11 +101,13 @@ def _processes(device: Any, children: list[tuple[int, Any]]) -> list[dict[str, A
     return list(found.values())
 
 
-def _instances(device: Any, profiles: dict[int, Any], children: list[tuple[int, Any]]) -> list[dict[str, Any]]:
+def _instances(
+    listed: dict[int, Any], profiles: dict[int, Any], children: list[tuple[int, Any]]
+) -> list[dict[str, Any]]:
     found: dict[int, dict[str, Any]] = {}
     # A GPU instance without a compute instance has no MIG handle, so it shows only here.
     for profile in profiles.values():
-        for _, info in optional(gpu_instances, device, profile.id) or ():
+        for _, info in listed[profile.id] or ():
             found[info.id] = {
                 "profile_id": profile.id,
                 "start": info.placement.start,

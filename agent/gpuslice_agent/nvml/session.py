@@ -17,7 +17,7 @@ _NO_ANSWER = (
 MIB = 2**20
 
 
-class Refusal(Exception):
+class Declined(Exception):
     """A failure that no NVML error code describes."""
 
 
@@ -49,7 +49,7 @@ def handle(index: int, uuid: str) -> Any:
     # By index, because a lookup by UUID fails while any other card is lost.
     device = nv.nvmlDeviceGetHandleByIndex(index)
     if nv.nvmlDeviceGetUUID(device) != uuid:
-        raise Refusal("the driver has renumbered its GPUs")
+        raise Declined("the driver has renumbered its GPUs")
     return device
 
 

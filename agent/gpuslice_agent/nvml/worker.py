@@ -30,7 +30,7 @@ def main() -> None:
         try:
             session.start()
             answer = {"result": calls[name](*args)}
-        except (nv.NVMLError, session.Refusal) as error:
+        except (nv.NVMLError, session.Declined) as error:
             answer = {"error": str(error)}
         print(json.dumps(answer), flush=True)
 

@@ -33,12 +33,12 @@ def _size(mib: int | None) -> str:
 
 def _spans(gpu: Gpu, held: Sequence[tuple[str, Device]]) -> list[tuple[float, float, str, str]]:
     """Each part of the bar: its start and length as shares of the card, its label, and its filler."""
-    slices = max((profile.size for profile in gpu.mig_profiles), default=0)
-    sizes = {profile.name: profile.size for profile in gpu.mig_profiles}
+    slices = max((profile.slices for profile in gpu.mig_profiles), default=0)
+    sizes = {profile.name: profile.slices for profile in gpu.mig_profiles}
     spans = [
-        (each.start / slices, each.size / slices, "", _IDLE_INSTANCE)
+        (each.start / slices, each.slices / slices, "", _IDLE_INSTANCE)
         for each in gpu.mig_instances
-        if slices and each.start is not None and each.size
+        if slices and each.start is not None and each.slices
     ]
     usable = gpu.usable_mib or sum(each.memory_mib for each in gpu.mig_instances) or 1
     end = 0.0

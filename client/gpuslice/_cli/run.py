@@ -5,7 +5,6 @@ import shutil
 import signal
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,10 @@ import click
 from gpuslice import _config
 from gpuslice._cli import flags, say
 from gpuslice._cli.grants import announce_wait, file_option, with_file
-from gpuslice._flows import named
+from gpuslice._flows import Attempt
 from gpuslice._models import Grant, Slot
 from gpuslice._sync import Client, renewing
-from gpuslice_shared.errors import BadInput, Blocked, Conflict, Error, NotFound
+from gpuslice_shared.errors import BadInput, Blocked, Error
 from gpuslice_shared.local import ATTACHED_VARIABLE, DEFAULT_SOCKET, SLOT_VARIABLE, ask_agent
 
 _TTL = "30s"
@@ -66,8 +65,7 @@ def run(command: Sequence[str], file: Path | None, **given: Any) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     with Client(address=config.placer, token=config.token) as client:
-        _refuse_live_name(client, request.get("name"))
-        grant = _acquire(client, named(request), signals)
+        grant = _acquire(client, Attempt(request, sole=True), signals)
         if isinstance(grant, int):
             return grant
         try:
@@ -83,21 +81,14 @@ def run(command: Sequence[str], file: Path | None, **given: Any) -> int:
     return code
 
 
-def _refuse_live_name(client: Client, name: str | None) -> None:
-    """Sharing the grant would let the first command to finish end the other."""
-    with suppress(NotFound):
-        if name and client.get(name).state in ("pending", "preparing", "active"):
-            raise Conflict(f"name: {name!r} is a live grant; choose another name, or join it with `gpuslice exec`")
-
-
-def _acquire(client: Client, request: Any, signals: set[signal.Signals]) -> Grant | int:
+def _acquire(client: Client, attempt: Attempt, signals: set[signal.Signals]) -> Grant | int:
     """The active grant, or the exit code if a signal came first."""
     outcome: list[Grant | Exception] = []
     main = threading.get_ident()
 
     def acquire() -> None:
         try:
-            outcome.append(client.acquire(on_pending=announce_wait, **request))
+            outcome.append(client._run(client._flows.acquire(attempt, None, announce_wait)))
         except Exception as error:
             outcome.append(error)
         signal.pthread_kill(main, signal.SIGCHLD)
@@ -110,8 +101,7 @@ def _acquire(client: Client, request: Any, signals: set[signal.Signals]) -> Gran
                 raise outcome[0]
             return outcome[0]
     for _ in range(2):  # twice, in case the request was still on its way
-        with suppress(Error):
-            client.release(request["name"], timeout=5)
+        client._run(client._flows.withdraw(attempt))
         thread.join(1)
     return 128 + number
 

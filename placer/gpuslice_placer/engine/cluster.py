@@ -104,6 +104,7 @@ class Host:
         self.slots: dict[str, Slot] = {}
         self.up = False
         self.heard_at = 0.0
+        self.rivalled = False  # another machine has reported under this name
         self.report: Report | None = None
         # GPUs that the placer itself keeps work off, with the cause.
         self.backed_off: dict[str, str] = {}

@@ -1,6 +1,5 @@
 """A grant's life, from the request to its end."""
 
-import heapq
 from dataclasses import replace
 
 from gpuslice_placer.engine.explain import Explainer
@@ -8,12 +7,11 @@ from gpuslice_placer.engine.need import need_of
 from gpuslice_placer.engine.rank import choose
 from gpuslice_placer.engine.records import EndState, Grant, Reason, Slot
 from gpuslice_placer.engine.state import Changes, State
-from gpuslice_shared.errors import Conflict
+from gpuslice_placer.engine.timers import Timers
+from gpuslice_shared.errors import Blocked, Conflict
 from gpuslice_shared.request import Request
-from gpuslice_shared.units import format_duration
 
 MOST_FAILURES = 32
-FIRST_BACKOFF_S, LAST_BACKOFF_S = 10.0, 600.0
 
 
 class Engine:
@@ -23,14 +21,11 @@ class Engine:
         self.explainer = Explainer(self.state)
         self.now = now
         self._prefix, self._count = id_prefix, 0
-        self._renewed: dict[str, float] = {}
-        self._timers: list[tuple[float, str]] = []
-        self._backoffs: list[tuple[float, str, str]] = []
-        self._gpu_failures: dict[str, int] = {}
+        self.timers = Timers(self.state)
 
     def restore(self, grant: Grant) -> Grant:
         """Take in a grant that was made elsewhere. Its ttl starts afresh: nobody could renew it meanwhile."""
-        self._watch(grant)
+        self.timers.watch(grant, self.now)
         return self.state.put(grant)
 
     def undo(self, *changes: Changes) -> None:
@@ -39,20 +34,22 @@ class Engine:
             self.state.undo(change)
             for before, after in change.grants.values():
                 if before:
-                    self._watch(before)
+                    self.timers.watch(before, self.now)
                 else:
-                    self._renewed.pop(after.id, None)
+                    self.timers.forget(after)
 
     def new_grant(self, request: Request, user: str) -> Grant:
         self._count += 1
-        grant_id = f"{self._prefix}-{self._count}"
+        grant_id = f"gs-{self._prefix}-{self._count}"
         return Grant(grant_id, request.name or grant_id, user, request, self.now, self._count)
 
-    def acquire(self, request: Request, user: str) -> Grant:
+    def acquire(self, request: Request, user: str, attempt: str = "", *, must_be_new: bool = False) -> Grant:
         if existing := self._existing(request, user):
+            if must_be_new and not (attempt and existing.attempt == attempt):
+                raise Conflict(f"name: {existing.name!r} is a live grant; choose another name")
             return existing
-        grant = self.new_grant(request, user)
-        self._watch(grant)
+        grant = replace(self.new_grant(request, user), attempt=attempt)
+        self.timers.watch(grant, self.now)
         return self._put(self._decide(grant))
 
     def dry_run(self, request: Request, user: str) -> Grant:
@@ -64,8 +61,7 @@ class Engine:
         return replace(grant, state="active", slots=tuple(replace(slot, id="") for slot in grant.slots))
 
     def renew(self, grant: Grant) -> None:
-        if grant.id in self._renewed:
-            self._renewed[grant.id] = self.now
+        self.timers.renew(grant, self.now)
 
     def end(self, grant: Grant, outcome: EndState, reason: Reason | None = None) -> Grant:
         """Start to drain. The first cause of an end is the one that stays."""
@@ -82,7 +78,7 @@ class Engine:
     def slot_ready(self, slot: Slot, uuids: tuple[str, ...], env: dict[str, str]) -> None:
         if slot.state == "preparing":
             for device in slot.devices:
-                self._gpu_failures.pop(device.gpu, None)
+                self.timers.prepared(device.gpu)
             self._progress(self._with(replace(slot, state="ready", uuids=uuids, env=env)))
 
     def slot_failed(self, slot: Slot, gpu: str | None, error: str) -> None:
@@ -90,7 +86,7 @@ class Engine:
             return
         grant = self.state.grants[self.state.owners[slot.id]]
         if gpu:
-            self._back_off(slot.host, gpu, error)
+            self.timers.back_off(slot.host, gpu, error, self.now)
         if gpu and grant.state == "preparing" and grant.failures < MOST_FAILURES:
             self.place_again(grant)
         else:
@@ -109,20 +105,14 @@ class Engine:
 
     def advance(self, now: float) -> None:
         self.now = now
-        while self._backoffs and self._backoffs[0][0] <= now:
-            _, name, gpu = heapq.heappop(self._backoffs)
-            if (host := self.state.hosts.get(name)) and host.backed_off.pop(gpu, None):
-                self.state.touch(host, freed=True)
-        while self._timers and self._timers[0][0] <= now:
-            grant = self.state.grants.get(heapq.heappop(self._timers)[1])
-            if grant and (due := self._due(grant)):
-                if due[0] <= now:
-                    self.end(grant, "expired", Reason("expired", due[1]))
-                else:
-                    heapq.heappush(self._timers, (due[0], grant.id))
+        for grant, cause in self.timers.expired(now):
+            self.end(grant, "expired", Reason("expired", cause))
 
-    def next_due(self) -> float | None:
-        return min((heap[0][0] for heap in (self._timers, self._backoffs) if heap), default=None)
+    def excuse(self, seconds: float) -> None:
+        """The placer itself was away this long, which counts against no ttl and as no host's silence."""
+        self.timers.excuse(seconds)
+        for host in self.state.hosts.values():
+            host.heard_at += seconds
 
     def settle(self) -> None:
         """Start the waiters that now fit."""
@@ -144,8 +134,10 @@ class Engine:
             return None
         if grant.user != user:
             raise Conflict(f"name: {grant.name!r} is another user's live grant; choose another name")
-        ours, theirs = request.fields(), grant.request.fields()
-        if differing := sorted(key for key in {*ours, *theirs} - {"user"} if ours.get(key) != theirs.get(key)):
+        if grant.state == "draining":
+            hosts = ", ".join(sorted({slot.host for slot in grant.slots if slot.state != "ended"}))
+            raise Blocked(f"name: {grant.name!r} is still draining on {hosts}; choose another name, or ask again later")
+        if differing := request.differences(grant.request):
             raise Conflict(
                 f"name: the live grant {grant.name!r} differs in {', '.join(differing)}; choose another name"
             )
@@ -181,7 +173,7 @@ class Engine:
         if grant.state == "preparing" and states == {"ready"}:
             grant = replace(grant, state="active", started_at=self.now)
             if grant.request.time_limit:
-                heapq.heappush(self._timers, (self.now + grant.request.time_limit, grant.id))
+                self.timers.watch(grant, self.now)
         elif grant.state == "preparing" and states <= {"ending", "ended"}:
             left = [slot for slot in grant.slots if slot.state == "ending"]
             if not any(self.state.hosts[slot.host].up for slot in left):
@@ -194,33 +186,8 @@ class Engine:
 
     def _put(self, grant: Grant) -> Grant:
         if not grant.live:
-            self._renewed.pop(grant.id, None)
+            self.timers.forget(grant)
         return self.state.put(grant)
-
-    def _watch(self, grant: Grant) -> None:
-        if grant.request.ttl:
-            self._renewed[grant.id] = self.now
-        if due := self._due(grant):
-            if len(self._timers) > 1024 + 4 * len(self.state.grants):
-                self._timers = sorted(timer for timer in self._timers if timer[1] in self.state.grants)
-            heapq.heappush(self._timers, (due[0], grant.id))
-
-    def _due(self, grant: Grant) -> tuple[float, str] | None:
-        ttl, limit, ends = grant.request.ttl, grant.request.time_limit, []
-        if ttl:
-            ends.append((self._renewed[grant.id] + ttl, f"It was not renewed within {format_duration(ttl)}."))
-        if limit and grant.started_at is not None:
-            ends.append((grant.started_at + limit, f"It reached its time limit of {format_duration(limit)}."))
-        return min(ends, default=None)
-
-    def _back_off(self, name: str, gpu: str, error: str) -> None:
-        host = self.state.hosts[name]
-        if gpu not in host.backed_off:
-            failures = self._gpu_failures[gpu] = self._gpu_failures.get(gpu, 0) + 1
-            pause = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), LAST_BACKOFF_S)
-            heapq.heappush(self._backoffs, (self.now + pause, name, gpu))
-            host.backed_off[gpu] = error
-            self.state.touch(host)
 
 
 def _ending(grant: Grant) -> tuple[Slot, ...]:

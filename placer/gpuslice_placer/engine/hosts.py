@@ -37,6 +37,9 @@ def hear(engine: Engine, name: str, inventory: Inventory, report: Report, *, obe
     if host and is_stale(host, report):
         return
     if host and host.record.boot_id != report.boot_id:
+        if _other_machine(host.inventory, inventory) and (host.up or host.slots):
+            host.rivalled = True
+            return
         _lose_slots(engine, host, f"Host {name} restarted.")
     host = _update_record(engine, name, inventory, report)
     host.heard_at = engine.now
@@ -50,6 +53,10 @@ def hear(engine: Engine, name: str, inventory: Inventory, report: Report, *, obe
         _hear_slot(engine, state.hosts[name], status)
 
 
+def _other_machine(ours: Inventory, theirs: Inventory) -> bool:
+    return bool(ours.gpus and theirs.gpus) and {gpu.uuid for gpu in ours.gpus}.isdisjoint(g.uuid for g in theirs.gpus)
+
+
 def _update_record(engine: Engine, name: str, inventory: Inventory, report: Report) -> Host:
     host = engine.state.hosts.get(name)
     record = host.record if host else HostRecord(inventory, report.boot_id)
@@ -61,7 +68,7 @@ def _update_record(engine: Engine, name: str, inventory: Inventory, report: Repo
                 found[gpu.uuid] = instances
     if host is None or (record.inventory.id, record.boot_id, record.found) != (inventory.id, report.boot_id, found):
         past = record.past_boots
-        if record.boot_id != report.boot_id:
+        if record.boot_id != report.boot_id and not _other_machine(record.inventory, inventory):
             past = (*past, record.boot_id)[-_PAST_BOOTS:]
         record = replace(record, inventory=inventory, boot_id=report.boot_id, past_boots=past, found=found)
         engine.state.put_host(name, record)
@@ -104,7 +111,9 @@ def _adopt(engine: Engine, host: Host, status: SlotStatus, spec: SlotSpec) -> No
         return
     slot = Slot(spec.id, host.name, spec.user, tuple(devices), spec.millicores, spec.host_memory_mib)
     slot = replace(slot, state="ready", uuids=status.uuids if len(status.uuids) == len(devices) else (), env=status.env)
-    grant = engine.new_grant(Request(gpus=len(devices), hosts=(host.name,)), spec.user)
+    # Its `run` will release an id that is gone, so only a ttl can end it once the command has.
+    request = Request.parse({"gpus": len(devices), "hosts": [host.name], "ttl": "30s" if status.attended else None})
+    grant = engine.new_grant(request, spec.user)
     name = f"recovered-{grant.id}"
     engine.restore(replace(grant, name=name, state="active", slots=(slot,), started_at=engine.now))
 
@@ -112,6 +121,8 @@ def _adopt(engine: Engine, host: Host, status: SlotStatus, spec: SlotSpec) -> No
 def mark_up(engine: Engine, host: Host) -> None:
     if not host.up:
         host.up = True
+        for grant in grants_on(engine, host):
+            engine.renew(grant)
         engine.state.touch(host, freed=True)
         engine.state.changes.announced.add(host.name)
 

@@ -78,6 +78,6 @@ def _modes(request: Request) -> tuple[Mode, ...]:
         return ("mig",)
     if not (request.memory or request.fraction):
         return ("exclusive",)
-    modes = MODES[MODES.index(request.isolation or ("mps" if request.compute else "timeslice")) :]
+    modes = MODES[MODES.index(request.weakest) :]
     # Each GPU has its own MPS daemon, and a process can talk to only one.
     return modes if request.gpus == 1 else tuple(mode for mode in modes if mode != "mps")

@@ -62,6 +62,7 @@ class Grant:
     ended_at: float | None = None
     failures: int = 0  # placements in a row that could not be prepared
     preemptions: int = 0
+    attempt: str = ""  # names the call that made it
 
     @property
     def live(self) -> bool:

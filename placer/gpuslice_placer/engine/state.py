@@ -33,7 +33,7 @@ class State:
         self._gpu_hosts: dict[str, list[str]] = {}
 
     def find(self, name_or_id: str) -> Grant | None:
-        return self.names.get(name_or_id) or self.grants.get(name_or_id)
+        return self.grants.get(name_or_id) or self.names.get(name_or_id)
 
     def put(self, grant: Grant) -> Grant:
         old = self.grants.get(grant.id)

@@ -855,13 +855,14 @@ class MigProfile(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     SMS_FIELD_NUMBER: _builtins.int
     MAX_COUNT_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     memory_mib: _builtins.int
     sms: _builtins.int
     max_count: _builtins.int
-    size: _builtins.int
+    slices: _builtins.int
+    """of memory, as starts are"""
     @_builtins.property
     def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -871,12 +872,12 @@ class MigProfile(_message.Message):
         memory_mib: _builtins.int = ...,
         sms: _builtins.int = ...,
         max_count: _builtins.int = ...,
-        size: _builtins.int = ...,
+        slices: _builtins.int = ...,
         starts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_count", b"max_count", "memory_mib", b"memory_mib", "name", b"name", "size", b"size", "sms", b"sms", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_count", b"max_count", "memory_mib", b"memory_mib", "name", b"name", "slices", b"slices", "sms", b"sms", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -889,13 +890,13 @@ class MigInstance(_message.Message):
     UUID_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
     uuid: _builtins.str
     profile: _builtins.str
     start: _builtins.int
-    size: _builtins.int
+    slices: _builtins.int
     memory_mib: _builtins.int
     fixed: _builtins.bool
     """the agent found it there, and never destroys it"""
@@ -905,22 +906,22 @@ class MigInstance(_message.Message):
         uuid: _builtins.str | None = ...,
         profile: _builtins.str = ...,
         start: _builtins.int | None = ...,
-        size: _builtins.int | None = ...,
+        slices: _builtins.int | None = ...,
         memory_mib: _builtins.int = ...,
         fixed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "_start", b"_start", "_uuid", b"_uuid", "size", b"size", "start", b"start", "uuid", b"uuid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_slices", b"_slices", "_start", b"_start", "_uuid", b"_uuid", "slices", b"slices", "start", b"start", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "_start", b"_start", "_uuid", b"_uuid", "fixed", b"fixed", "memory_mib", b"memory_mib", "profile", b"profile", "size", b"size", "start", b"start", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slices", b"_slices", "_start", b"_start", "_uuid", b"_uuid", "fixed", b"fixed", "memory_mib", b"memory_mib", "profile", b"profile", "slices", b"slices", "start", b"start", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__size: _TypeAlias = _typing.Literal["size"]  # noqa: Y015
-    _WhichOneofArgType__size: _TypeAlias = _typing.Literal["_size", b"_size"]  # noqa: Y015
+    _WhichOneofReturnType__slices: _TypeAlias = _typing.Literal["slices"]  # noqa: Y015
+    _WhichOneofArgType__slices: _TypeAlias = _typing.Literal["_slices", b"_slices"]  # noqa: Y015
     _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
     _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
     _WhichOneofReturnType__uuid: _TypeAlias = _typing.Literal["uuid"]  # noqa: Y015
     _WhichOneofArgType__uuid: _TypeAlias = _typing.Literal["_uuid", b"_uuid"]  # noqa: Y015
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__size) -> _WhichOneofReturnType__size | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__slices) -> _WhichOneofReturnType__slices | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
     @_typing.overload
@@ -997,8 +998,17 @@ class AcquireRequest(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    MUST_BE_NEW_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     """answers as if, and changes nothing"""
+    timeout_seconds: _builtins.float
+    """after which the grant comes back still preparing"""
+    attempt: _builtins.str
+    """any text of the caller's that is the same only in repeats of this call"""
+    must_be_new: _builtins.bool
+    """a live grant of that name is an error, unless this attempt made it"""
     @_builtins.property
     def request(self) -> Global___Request: ...
     def __init__(
@@ -1006,12 +1016,17 @@ class AcquireRequest(_message.Message):
         *,
         request: Global___Request | None = ...,
         dry_run: _builtins.bool = ...,
+        timeout_seconds: _builtins.float | None = ...,
+        attempt: _builtins.str = ...,
+        must_be_new: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "dry_run", b"dry_run", "must_be_new", b"must_be_new", "request", b"request", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___AcquireRequest: _TypeAlias = AcquireRequest  # noqa: Y015
 
@@ -1045,18 +1060,22 @@ class ReleaseRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     timeout_seconds: _builtins.float
     """after which the grant comes back still draining"""
+    attempt: _builtins.str
+    """if given, the grant is released only if that attempt made it"""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         timeout_seconds: _builtins.float | None = ...,
+        attempt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "name", b"name", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "name", b"name", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
