@@ -27,6 +27,7 @@ class Policy(Written):
 class AgentConfig(Policy):
     broker: BrokerConfig
     host: HostName = Field(default_factory=default_host, validate_default=True)
+    address: Annotated[str, Field(pattern=r"^[A-Za-z0-9._:%-]{1,253}$")] | None = None
     labels: Labels = {}
     cpus: Cpus | None = None
     memory: Size | None = None

@@ -70,6 +70,7 @@ class Hardware:
         inventory = Inventory(
             id="",
             simulated=machine.simulated,
+            address=config.address,
             driver_version=self._driver_version,
             millicores=millicores(machine.cpus if config.cpus is None else config.cpus),
             memory_mib=machine.memory_mib if config.memory is None else config.memory,

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Reason,
         Refused,
         RequestFields,
+        RoleFields,
         Slot,
         Snapshot,
     )
@@ -50,6 +51,7 @@ __all__ = [
     "Reason",
     "Refused",
     "RequestFields",
+    "RoleFields",
     "Slot",
     "Snapshot",
     "Unavailable",

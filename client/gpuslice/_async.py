@@ -73,14 +73,17 @@ class AsyncClient:
     async def dry_run(self, **request: Unpack[RequestFields]) -> Grant:
         return await self._run(self._flows.submit(request, dry_run=True))
 
+    async def submit_batch(self, requests: Sequence[RequestFields], *, dry_run: bool = False) -> list[Grant]:
+        return await self._run(self._flows.submit_batch(requests, dry_run))
+
     async def wait(self, name: str, *, timeout: float | None = None) -> Grant:
         return await self._run(self._flows.wait(name, timeout))
 
     async def renew(self, name: str) -> Grant:
         return await self._run(self._flows.renew(name))
 
-    async def release(self, name: str, *, timeout: float | None = 60) -> Grant:
-        return await self._run(self._flows.release(name, timeout))
+    async def release(self, name: str, *, member: int | None = None, timeout: float | None = 60) -> Grant:
+        return await self._run(self._flows.release(name, member, timeout))
 
     async def get(self, name: str) -> Grant:
         return await self._run(self._flows.get(name))

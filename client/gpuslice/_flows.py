@@ -42,19 +42,28 @@ Flow = Generator[Call | float, Any, T]
 
 
 def request_message(fields: RequestFields) -> pb.Request:
-    message, known = pb.Request(), pb.Request.DESCRIPTOR.fields_by_name
+    return cast(pb.Request, _message(pb.Request, fields, ""))
+
+
+def _message(kind: Any, fields: Mapping[str, object], where: str) -> Any:
+    message, known = kind(), kind.DESCRIPTOR.fields_by_name.keys() - {"order"}
     for key, value in fields.items():
         if key not in known:
             close = get_close_matches(key, known, 1)
-            raise BadInput(f"{key}: no such field" + (f"; did you mean {close[0]}?" if close else ""))
+            raise BadInput(f"{where}{key}: no such field" + (f"; did you mean {close[0]}?" if close else ""))
+        if key == "roles" and isinstance(value, Mapping):
+            for order, (name, role) in enumerate(value.items()):
+                message.roles[str(name)].CopyFrom(_message(pb.Role, role or {}, f"roles.{name}."))
+                message.roles[str(name)].order = order
+            continue
         if key in ("models", "hosts") and isinstance(value, str):
-            value = [value]
+            value = [item.strip() for item in value.split(",")]
         elif key in ("memory", "host_memory", "time_limit", "ttl") and isinstance(value, int | float):
             value = str(value)  # the placer's message says which units it takes
         try:
-            message.MergeFrom(pb.Request(**cast("dict[str, Any]", {key: value})))
+            message.MergeFrom(kind(**{key: value}))
         except (TypeError, ValueError, AttributeError):
-            raise BadInput(f"{key}: {value!r} is of the wrong type, or out of range") from None
+            raise BadInput(f"{where}{key}: {value!r} is of the wrong type, or out of range") from None
     return message
 
 
@@ -94,6 +103,11 @@ class Flows:
     def submit(self, fields: RequestFields, *, dry_run: bool = False) -> Flow[Grant]:
         request = request_message(fields if dry_run else named(fields))
         return self._model("Acquire", pb.AcquireRequest(request=request, dry_run=dry_run), None)
+
+    def submit_batch(self, requests: Sequence[RequestFields], dry_run: bool) -> Flow[list[Grant]]:
+        messages = [request_message(fields if dry_run else named(fields)) for fields in requests]
+        answer = yield from self.call("AcquireBatch", pb.AcquireBatchRequest(requests=messages, dry_run=dry_run), None)
+        return [from_message(grant) for grant in answer.grants]
 
     def acquire(
         self, attempt: "Attempt", timeout: float | None, on_pending: Callable[[Grant], object] | None
@@ -135,8 +149,10 @@ class Flows:
     def wait(self, name: str, timeout: float | None) -> Flow[Grant]:
         return self._model("Wait", pb.WaitRequest(name=name, timeout_seconds=timeout), _beyond(timeout))
 
-    def release(self, name: str, timeout: float | None) -> Flow[Grant]:
-        return self._model("Release", pb.ReleaseRequest(name=name, timeout_seconds=timeout), _beyond(timeout))
+    def release(self, name: str, member: int | None, timeout: float | None) -> Flow[Grant]:
+        return self._model(
+            "Release", pb.ReleaseRequest(name=name, member=member, timeout_seconds=timeout), _beyond(timeout)
+        )
 
     def renew(self, name: str) -> Flow[Grant]:
         return self._model("Renew", pb.GrantRef(name=name))

@@ -69,6 +69,7 @@ class Slot:
     env: dict[str, str]
     devices: tuple[Device, ...]
     simulated: bool
+    state: str
 
 
 @dataclass(frozen=True, kw_only=True)

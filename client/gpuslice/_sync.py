@@ -78,6 +78,10 @@ class Client:
         """What `submit` would return. Changes nothing."""
         return self._run(self._flows.submit(request, dry_run=True))
 
+    def submit_batch(self, requests: Sequence[RequestFields], *, dry_run: bool = False) -> list[Grant]:
+        """Plan the requests together. Each comes back as from `submit`."""
+        return self._run(self._flows.submit_batch(requests, dry_run))
+
     def wait(self, name: str, *, timeout: float | None = None) -> Grant:
         """Return once the grant is neither pending nor preparing, or as it stands after `timeout` seconds."""
         return self._run(self._flows.wait(name, timeout))
@@ -85,9 +89,9 @@ class Client:
     def renew(self, name: str) -> Grant:
         return self._run(self._flows.renew(name))
 
-    def release(self, name: str, *, timeout: float | None = 60) -> Grant:
+    def release(self, name: str, *, member: int | None = None, timeout: float | None = 60) -> Grant:
         """Return once the capacity is free, or with the grant still draining after `timeout` seconds."""
-        return self._run(self._flows.release(name, timeout))
+        return self._run(self._flows.release(name, member, timeout))
 
     def get(self, name: str) -> Grant:
         return self._run(self._flows.get(name))

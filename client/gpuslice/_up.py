@@ -99,15 +99,15 @@ def claim(folder: Path) -> IO[str]:
     return files.lock(folder / "run" / "lock", "`gpuslice up`")
 
 
-def run(folder: Path, hosts: Sequence[LocalHost], broker: str) -> None:
-    """The folder must be claimed."""
+def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], broker: str) -> None:
+    """The folder must be claimed. `settings` go into the placer's config."""
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
             signal.signal(number, lambda *_: stop.set())
     client_path = folder / "client.yaml"
     client_path.unlink(missing_ok=True)
-    commands, client_config, metrics = _configure(folder, hosts, broker)
+    commands, client_config, metrics = _configure(folder, hosts, settings, broker)
     children: list[_Child] = []
     try:
         children += (_Child(name, command, folder) for name, command in commands.items())
@@ -153,7 +153,7 @@ def _await_hosts(config: dict[str, Any], names: set[str], children: list[_Child]
 
 
 def _configure(
-    folder: Path, hosts: Sequence[LocalHost], broker: str
+    folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], broker: str
 ) -> tuple[dict[str, Sequence[str]], dict[str, Any], str]:
     """Write every daemon's config. Secrets and ports stay the same from run to run, so that clients carry on."""
     kept_path = folder / "up.json"
@@ -172,6 +172,7 @@ def _configure(
         "metrics": address["metrics"],
         "state_dir": str(folder / "placer"),
         "host_timeout": "10s",
+        **settings,
         "tokens": [
             {"sha256": hashlib.sha256(token.encode()).hexdigest(), "user": user_name(os.geteuid()), "role": "admin"}
         ],

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import grpc
 
 from gpuslice_placer.admin import Admin
-from gpuslice_placer.auth import Tokens, require_admin
+from gpuslice_placer.auth import Tokens, acting_as, require_admin
 from gpuslice_placer.config import Token
+from gpuslice_placer.engine.grants import Order
 from gpuslice_placer.feed import Feed, snapshot
 from gpuslice_placer.ledger import Ledger
 from gpuslice_placer.metrics import Metrics
 from gpuslice_placer.service import Service
 from gpuslice_shared.errors import BadInput, Error
-from gpuslice_shared.request import Request
+from gpuslice_shared.request import Batch, Request
 from gpuslice_shared.rpc import fields_of, status_of
 from gpuslice_shared.v1 import placer_pb2 as pb
 
@@ -52,6 +53,13 @@ def _patience(message: pb.AcquireRequest | pb.WaitRequest | pb.ReleaseRequest) -
     return message.timeout_seconds
 
 
+def _fields(request: pb.Request) -> dict[str, Any]:
+    fields = fields_of(request)
+    if roles := fields.get("roles"):
+        fields["roles"] = dict(sorted(roles.items(), key=lambda role: role[1].pop("order", 0)))
+    return fields
+
+
 class Api:
     def __init__(self, ledger: Ledger, feed: Feed, admin: Admin, tokens: Tokens, metrics: Metrics) -> None:
         self._ledger, self._feed, self._admin = ledger, feed, admin
@@ -60,15 +68,19 @@ class Api:
 
     @_call
     async def Acquire(self, message: pb.AcquireRequest, caller: Token) -> pb.Grant:
-        request, service = Request.parse(fields_of(message.request)), self._service
-        if message.dry_run:
-            return pb.Grant(**service.view(await service.dry_run(caller, request)))
         if len(message.attempt) > 128:
             raise BadInput("attempt: must have at most 128 characters")
-        grant = await service.acquire(
-            caller, request, _patience(message), message.attempt, must_be_new=message.must_be_new
-        )
-        return pb.Grant(**service.view(grant))
+        request = Request.parse(_fields(message.request))
+        order = Order(request, acting_as(caller, request.user), message.attempt, message.must_be_new)
+        (grant,) = await self._service.acquire([order], _patience(message), dry_run=message.dry_run)
+        return pb.Grant(**self._service.view(grant))
+
+    @_call
+    async def AcquireBatch(self, message: pb.AcquireBatchRequest, caller: Token) -> pb.ListResponse:
+        batch = Batch.parse({"requests": [_fields(request) for request in message.requests]})
+        orders = [Order(request, acting_as(caller, request.user)) for request in batch.requests]
+        grants = await self._service.acquire(orders, None, dry_run=message.dry_run)
+        return pb.ListResponse(grants=[pb.Grant(**self._service.view(grant)) for grant in grants])
 
     @_call
     async def Wait(self, message: pb.WaitRequest, caller: Token) -> pb.Grant:
@@ -80,7 +92,8 @@ class Api:
 
     @_call
     async def Release(self, message: pb.ReleaseRequest, caller: Token) -> pb.Grant:
-        grant = await self._service.release(caller, message.name, _patience(message), message.attempt)
+        member = message.member if message.HasField("member") else None
+        grant = await self._service.release(caller, message.name, member, _patience(message), message.attempt)
         return pb.Grant(**self._service.view(grant))
 
     @_call
@@ -113,7 +126,7 @@ class Api:
 
     @_call
     async def Capacity(self, message: pb.CapacityRequest, caller: Token) -> pb.CapacityResponse:
-        return pb.CapacityResponse(**await self._service.capacity(caller, Request.parse(fields_of(message.request))))
+        return pb.CapacityResponse(**await self._service.capacity(caller, Request.parse(_fields(message.request))))
 
     @_call
     async def Partition(self, message: pb.PartitionRequest, caller: Token) -> pb.Host:

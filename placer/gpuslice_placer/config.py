@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuslice_shared.address import Loopback
-from gpuslice_shared.fields import AnyCase, Duration, Name, Written
+from gpuslice_shared.fields import AnyCase, Duration, Name, Policy, Written
 from gpuslice_shared.mqtt import BrokerConfig
 
 DEFAULT_PATH = Path("/etc/gpuslice/placer.yaml")
@@ -24,5 +24,6 @@ class PlacerConfig(Written):
     listen: Loopback = "127.0.0.1:7411"
     metrics: Loopback | None = None
     state_dir: Path = Path("/var/lib/gpuslice-placer")
+    policy: Annotated[Policy, AnyCase] = "fragmentation"
     host_timeout: Duration = 20.0
     log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _SERVICE = placer_pb2.DESCRIPTOR.services_by_name["Placer"].full_name
 _TICK_S = 1.0
 _WARM_UP_S = 3.0
+_LEARNING_PAUSE_S, _LEARNING_POLL_S = 0.002, 0.1
 
 
 def main(path: Path | None) -> None:
@@ -37,7 +38,7 @@ def main(path: Path | None) -> None:
 async def serve(config: PlacerConfig) -> None:
     config.state_dir.mkdir(0o700, parents=True, exist_ok=True)
     with files.lock(config.state_dir / "lock", "placer"), closing(Store(config.state_dir / "gpuslice.db")) as store:
-        ledger = Ledger(store)
+        ledger = Ledger(store, config.policy)
         link = Link(ledger, config.broker)
         feed, metrics, tokens = Feed(ledger), Metrics(ledger, link), Tokens(config.tokens)
         server = await _server(config.listen, Api(ledger, feed, Admin(ledger, link), tokens, metrics), tokens)
@@ -45,6 +46,7 @@ async def serve(config: PlacerConfig) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(ledger.run(), name="ledger")
             tasks.create_task(link.run(), name="MQTT link")
+            tasks.create_task(_learn(ledger), name="learning")
             await _warm_up(ledger, link)
             await server.start()
             log.info("cluster %s, term %d, serves on %s", ledger.cluster_id, ledger.term, config.listen)
@@ -76,6 +78,12 @@ async def _warm_up(ledger: Ledger, link: Link) -> None:
         async with asyncio.timeout(_WARM_UP_S):
             while not all(host.up for host in ledger.engine.state.hosts.values()):
                 await link.heard.wait()
+
+
+async def _learn(ledger: Ledger) -> None:
+    """In short steps with pauses between, so that requests pass meanwhile, on the prices learned before."""
+    while True:  # noqa: ASYNC110
+        await asyncio.sleep(_LEARNING_PAUSE_S if ledger.engine.learner.step() else _LEARNING_POLL_S)
 
 
 async def _keep_time(ledger: Ledger, metrics: Metrics, config: PlacerConfig) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
@@ -39,15 +39,17 @@ class Feed:
         ledger.listeners.append(self._prepare)
 
     @contextmanager
-    def follow(self, grant_id: str) -> Iterator[asyncio.Queue[Grant]]:
+    def follow(self, grant_ids: Collection[str]) -> Iterator[asyncio.Queue[Grant]]:
         queue: asyncio.Queue[Grant] = asyncio.Queue()
-        self._followers.setdefault(grant_id, []).append(queue)
+        for grant_id in grant_ids:
+            self._followers.setdefault(grant_id, []).append(queue)
         try:
             yield queue
         finally:
-            self._followers[grant_id].remove(queue)
-            if not self._followers[grant_id]:
-                del self._followers[grant_id]
+            for grant_id in grant_ids:
+                self._followers[grant_id].remove(queue)
+                if not self._followers[grant_id]:
+                    del self._followers[grant_id]
 
     async def watch(self, cursor: str) -> AsyncIterator[View]:
         run, _, count = cursor.partition(":")

@@ -11,9 +11,11 @@ from typing import TypeVar
 from prometheus_client import Counter
 
 from gpuslice_placer.engine.grants import Engine
+from gpuslice_placer.engine.learning import WINDOW
 from gpuslice_placer.engine.state import Changes
 from gpuslice_placer.store import Store
 from gpuslice_shared.errors import Unavailable
+from gpuslice_shared.fields import Policy
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,13 +26,13 @@ _LONGEST_TICK_S = 2.0  # the daemon ticks each second, so a longer gap means tha
 
 
 class Ledger:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, policy: Policy = "fragmentation") -> None:
         self._store = store
         self._thread = ThreadPoolExecutor(1, "store")
         # Wall time at the start, steady from then on, so that setting the clock expires nothing.
         self._epoch = time.time() - time.monotonic()
         self.cluster_id, self.term = store.next_term()
-        self.engine = Engine(secrets.token_hex(4), self._epoch + time.monotonic())
+        self.engine = Engine(secrets.token_hex(4), self._epoch + time.monotonic(), policy)
         self.listeners: list[Listener] = []
         self.failed_commits = Counter("gpuslice_failed_commits", "Commits that the store refused", registry=None)
         self._wake = asyncio.Event()
@@ -43,6 +45,8 @@ class Ledger:
         for grant in grants:
             self.engine.restore(grant)
         self.engine.state.take_changes()
+        for grant in store.recent(WINDOW):
+            self.engine.remember(grant)
 
     def apply(self, event: Callable[[Engine], T]) -> T:
         """Run an event. Its result must not leave the placer before `durable` returns."""

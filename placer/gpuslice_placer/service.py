@@ -8,10 +8,11 @@ from typing import get_args
 
 from gpuslice_placer.auth import acting_as, require_owner
 from gpuslice_placer.config import Token
-from gpuslice_placer.engine.capacity import capacity
-from gpuslice_placer.engine.grants import Engine
-from gpuslice_placer.engine.need import need_of
+from gpuslice_placer.engine.grants import Engine, Order
+from gpuslice_placer.engine.need import ask_of
 from gpuslice_placer.engine.records import LIVE_STATES, EndState, Grant
+from gpuslice_placer.engine.room import capacity
+from gpuslice_placer.engine.wording import why_there
 from gpuslice_placer.feed import Feed
 from gpuslice_placer.ledger import Ledger
 from gpuslice_placer.store import Store
@@ -29,27 +30,24 @@ class Service:
     def view(self, grant: Grant) -> View:
         return grant_view(self._ledger.engine.state, grant)
 
-    async def dry_run(self, caller: Token, request: Request) -> Grant:
-        return await self._ledger.ask(lambda engine: engine.dry_run(request, acting_as(caller, request.user)))
-
-    async def acquire(
-        self, caller: Token, request: Request, patience: float | None, attempt: str, *, must_be_new: bool
-    ) -> Grant:
-        user = acting_as(caller, request.user)
+    async def acquire(self, orders: Sequence[Order], patience: float | None, *, dry_run: bool) -> list[Grant]:
+        ledger = self._ledger
+        if dry_run:
+            return await ledger.ask(lambda engine: engine.acquire(orders, dry_run=True))
         # A name that is draining is about to be free; asking again then makes a new grant.
-        old = self._ledger.engine.state.names.get(request.name or "")
-        if old and old.state == "draining" and old.user == user:
-            await self._while(
-                old, ("draining",), _DRAIN_PATIENCE_S if patience is None else min(patience, _DRAIN_PATIENCE_S)
-            )
-        grant = self._ledger.apply(lambda engine: engine.acquire(request, user, attempt, must_be_new=must_be_new))
-        return await self._while(grant, ("preparing",), patience)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_PATIENCE_S if patience is None else min(patience, _DRAIN_PATIENCE_S)):
+                for order in orders:
+                    old = ledger.engine.state.names.get(order.request.name or "")
+                    if old and old.state == "draining" and old.user == order.user:
+                        await self._while([old], _in("draining"), None)
+        return await self._while(ledger.apply(lambda engine: engine.acquire(orders)), _in("preparing"), patience)
 
     async def get(self, name: str) -> Grant:
-        return await self._with_live(name, lambda engine, grant: engine.current(grant), (), None)
+        return await self._with_live(name, lambda engine, grant: engine.current(grant), _in(), None)
 
     async def wait(self, name: str, patience: float | None) -> Grant:
-        grant = await self._with_live(name, lambda _, grant: grant, ("pending", "preparing"), patience)
+        grant = await self._with_live(name, lambda _, grant: grant, _in("pending", "preparing"), patience)
         return self._ledger.engine.current(grant)
 
     async def renew(self, caller: Token, name: str) -> Grant:
@@ -58,34 +56,53 @@ class Service:
             engine.renew(grant)
             return engine.current(grant)
 
-        return await self._with_live(name, renew, (), None)
+        return await self._with_live(name, renew, _in(), None)
 
-    async def release(self, caller: Token, name: str, patience: float | None, attempt: str) -> Grant:
+    async def release(
+        self, caller: Token, name: str, member: int | None, patience: float | None, attempt: str
+    ) -> Grant:
         def release(engine: Engine, grant: Grant) -> Grant:
             if attempt and attempt != grant.attempt:
                 return grant
             require_owner(caller, grant)
-            return engine.end(grant, "released")
+            return engine.end(grant, "released") if member is None else engine.finish(grant, member)
 
-        return await self._with_live(name, release, ("draining",), patience)
+        def ending(grant: Grant) -> bool:
+            return grant.state == "draining" if member is None else grant.slots[member].state == "ending"
+
+        return await self._with_live(name, release, ending, patience)
 
     async def explain(self, name: str) -> View:
         grant = await self.get(name)
-        summary = grant.reason.message if grant.reason else f"It is {grant.state}."
-        view: View = {"grant": self.view(grant), "summary": summary}
-        if grant.state == "pending":
-            found = await self._ledger.ask(lambda engine: engine.explainer.explain(need_of(grant.request, grant.user)))
+        ask = ask_of(grant.request, grant.user)
+
+        def explain(engine: Engine) -> View:
+            if grant.reason is None:
+                needs = (member.need for member in ask.members)
+                places = (
+                    why_there(s, need, engine.state.hosts.get(s.host))
+                    for s, need in zip(grant.slots, needs, strict=False)
+                )
+                return {"summary": "\n".join(places) or f"It is {grant.state}."}
+            if grant.state not in ("pending", "refused"):
+                return {"summary": grant.reason.message}
+            if grant.state == "refused" and engine.planner.place(ask):
+                return {"summary": grant.reason.message, "help": "asked again, it would start now"}
+            found = engine.explainer.explain(ask)
             filters = [{"why": why, "gpus": count} for why, count in found.filters]
-            view |= {"filters": filters, "nearest": found.nearest, "help": found.help}
-        return view
+            return {"summary": grant.reason.message, "filters": filters, "nearest": found.nearest, "help": found.help}
+
+        return {"grant": self.view(grant)} | await self._ledger.ask(explain)
 
     async def capacity(self, caller: Token, request: Request) -> View:
-        need = need_of(request, acting_as(caller, request.user))
+        ask = ask_of(request, acting_as(caller, request.user))
+        if not ask.simple:
+            raise BadInput("members: capacity counts single slots; to see whether a gang fits, use a dry run")
 
         def count(engine: Engine) -> View:
-            if hosts := capacity(engine.state, need):
+            if hosts := capacity(engine.state.table, ask.members[0].need):
                 return {"slots": sum(hosts.values()), "hosts": hosts}
-            reason = engine.explainer.explain(need).reason
+            reason = engine.explainer.explain(ask).reason
             return {"reason": {"code": reason.code, "message": reason.message}}
 
         return await self._ledger.ask(count)
@@ -119,25 +136,39 @@ class Service:
         return found + (await self._ledger.read(past) if ended else [])
 
     async def _with_live(
-        self, name: str, event: Callable[[Engine, Grant], Grant], states: Sequence[str], patience: float | None
+        self,
+        name: str,
+        event: Callable[[Engine, Grant], Grant],
+        unsettled: Callable[[Grant], bool],
+        patience: float | None,
     ) -> Grant:
         """Apply the event if the grant is live; one that has ended is returned as it is."""
         if grant := self._ledger.apply(lambda engine: (live := engine.state.find(name)) and event(engine, live)):
-            return await self._while(grant, states, patience)
+            return (await self._while([grant], unsettled, patience))[0]
         await self._ledger.durable()
         if ended := await self._ledger.read(lambda store: store.find(name)):
             return ended
         raise NotFound(f"name: no grant is named {name!r}")
 
-    async def _while(self, grant: Grant, states: Sequence[str], patience: float | None) -> Grant:
-        """The grant once it is durable and in none of `states`, or when patience runs out."""
-        with self._feed.follow(grant.id) as changes:
+    async def _while(
+        self, grants: list[Grant], unsettled: Callable[[Grant], bool], patience: float | None
+    ) -> list[Grant]:
+        """The grants once they are durable and settled, or when patience runs out."""
+        latest = {grant.id: grant for grant in grants}
+        with self._feed.follow(latest) as changes:
             await self._ledger.durable()
             # What is queued by now ends with the state that was just stored, or a later one.
             while not changes.empty():
                 grant = changes.get_nowait()
+                latest[grant.id] = grant
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    while grant.state in states:
-                        grant = await changes.get()
-        return grant
+                    for grant_id in latest:
+                        while unsettled(latest[grant_id]):
+                            grant = await changes.get()
+                            latest[grant.id] = grant
+        return [latest[grant.id] for grant in grants]
+
+
+def _in(*states: str) -> Callable[[Grant], bool]:
+    return lambda grant: grant.state in states

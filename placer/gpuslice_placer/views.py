@@ -8,6 +8,7 @@ from gpuslice_placer.engine.state import State
 from gpuslice_shared.local import SLOT_VARIABLE
 
 View = dict[str, Any]
+_FIRST_PORT, _PORTS = 20_000, 9_000  # below the ephemeral range, and torchrun's own 29400 and 29500
 _RIVAL = "a machine with other GPUs has used this name, and is ignored; rename it, or `host remove` this one"
 
 
@@ -21,7 +22,7 @@ def grant_view(state: State, grant: Grant) -> View:
         "queue": request.queue,
         "preemptions": grant.preemptions,
         "reason": {"code": reason.code, "message": reason.message} if reason else None,
-        "slots": [_slot_view(state.hosts.get(slot.host), grant, slot) for slot in grant.slots],
+        "slots": [_slot_view(state, grant, member) for member in range(len(grant.slots))],
         "tags": request.tags,
         "created_at": grant.created_at,
         "started_at": grant.started_at,
@@ -31,16 +32,32 @@ def grant_view(state: State, grant: Grant) -> View:
     }
 
 
-def _slot_view(host: Host | None, grant: Grant, slot: Slot) -> View:
+def _slot_view(state: State, grant: Grant, member: int) -> View:
+    slot = grant.slots[member]
+    host = state.hosts.get(slot.host)
     uuids = slot.uuids or [device.gpu for device in slot.devices]
     return {
         "id": slot.id,
         "host": slot.host,
         "role": slot.role,
-        "env": _environment(host, grant, slot) if slot.state == "ready" else {},
+        "env": _environment(host, grant, slot) | _rendezvous(state, grant, member) if slot.state == "ready" else {},
         "devices": [_device_view(device, uuid) for device, uuid in zip(slot.devices, uuids, strict=True)],
         "simulated": host is not None and host.inventory.simulated,
+        "state": slot.state,
     }
+
+
+def _rendezvous(state: State, grant: Grant, member: int) -> dict[str, str]:
+    """How a gang's members find each other: torchrun reads the PET_ names, and torch.distributed the plain ones."""
+    if len(grant.slots) == 1:
+        return {}
+    first, slot = grant.slots[0].host, grant.slots[member]
+    address = (state.hosts[first].inventory.address if first in state.hosts else None) or first
+    port = _FIRST_PORT + grant.number % _PORTS
+    env = {"NODE_RANK": member, "NNODES": len(grant.slots), "MASTER_ADDR": address, "MASTER_PORT": port}
+    env |= {f"PET_{name}": value for name, value in env.items()} | {"PET_NPROC_PER_NODE": max(1, len(slot.devices))}
+    env |= {"RANK": member, "WORLD_SIZE": len(grant.slots)} | ({"GPUSLICE_ROLE": slot.role} if slot.role else {})
+    return {name: str(value) for name, value in env.items()}
 
 
 def _environment(host: Host | None, grant: Grant, slot: Slot) -> dict[str, str]:

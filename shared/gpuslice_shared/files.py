@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -14,10 +15,12 @@ from gpuslice_shared.yamlfile import line_of, parse_mapping, read_bytes
 M = TypeVar("M", bound=BaseModel)
 
 
-def load(model: type[M], path: Path) -> M:
+def load(model: type[M], path: Path, unless: Mapping[str, type[M]] = {}) -> M:
+    """A file that has a key of `unless` is that key's model instead."""
     data = read_bytes(path)  # once, since it may be a pipe
     try:
-        return model.model_validate(parse_mapping(data, path))
+        content = parse_mapping(data, path)
+        return next((other for key, other in unless.items() if key in content), model).model_validate(content)
     except ValidationError as error:
         location, sentence = first_problem(error)
         raise BadInput(f"{path}:{line_of(data, location)}: {sentence}") from None

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from gpuslice_shared.fields import (
     AnyCase,
@@ -20,13 +20,13 @@ from gpuslice_shared.fields import (
 )
 
 Link = Literal["any", "numa", "nvlink"]
+MAX_MEMBERS = 4096
+MAX_BATCH = 4096
+SIZES = ("memory", "fraction", "mig_profile")
+_MayBeEmpty = BeforeValidator(lambda role: {} if role is None else role)
 _ID = re.compile(r"(recovered-)?gs-[0-9a-f]+-[0-9]+")
 # Fields of the interface that this version cannot honour, each with the only value that it accepts.
 _UNSUPPORTED = {
-    "members": 1,
-    "roles": None,
-    "spread": None,
-    "together": None,
     "queue": "default",
     "preemptible": False,
     "requeue": False,
@@ -35,9 +35,10 @@ _UNSUPPORTED = {
 }
 
 
-class Request(Written):
-    name: Name | None = None
-    tags: Labels = {}
+class Role(Written):
+    """Members that are alike, and what each needs."""
+
+    members: Annotated[int, Field(ge=1, le=MAX_MEMBERS)] = 1
     memory: Annotated[Size, Field(gt=0)] | None = None
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     mig_profile: Annotated[Name, AnyCase] | None = None
@@ -50,10 +51,29 @@ class Request(Written):
     labels: Labels = {}
     hosts: Annotated[Many[HostName], Field(max_length=4096)] = ()
     link: Annotated[Link, AnyCase] = "any"
-    members: int = 1
-    roles: Any = None
-    spread: str | None = None
-    together: str | None = None
+
+    @property
+    def weakest(self) -> Mode:
+        return self.isolation or ("mps" if self.compute else "timeslice")
+
+    def _check(self, where: str) -> None:
+        sizes = [field for field in SIZES if getattr(self, field) is not None]
+        if len(sizes) > 1:
+            raise KeyProblem(where + sizes[1], f"cannot be given with {sizes[0]}; name one size")
+        if self.gpus == 0 and (sizes or self.compute):
+            raise KeyProblem(where + (sizes or ["compute"])[0], "needs a GPU, but gpus is 0")
+        if self.compute and self.isolation == "timeslice":
+            raise KeyProblem(where + "compute", "needs isolation mps or stronger, not timeslice")
+        if self.mig_profile and self.isolation == "exclusive":
+            raise KeyProblem(where + "mig_profile", "cannot be given with isolation exclusive, which means whole GPUs")
+
+
+class Request(Role):
+    name: Name | None = None
+    tags: Labels = {}
+    roles: Annotated[dict[Name, Annotated[Role, _MayBeEmpty]], Field(min_length=1, max_length=256)] | None = None
+    spread: Name | None = None
+    together: Name | None = None
     queue: Name = "default"
     user: Name | None = None
     priority: Annotated[int, Field(ge=-(10**6), le=10**6)] = 50
@@ -72,20 +92,30 @@ class Request(Written):
                 raise KeyProblem(field, "is not supported by this version of gpuslice")
         if self.name and _ID.fullmatch(self.name):
             raise KeyProblem("name", "has the form of a grant's id; choose another")
-        sizes = [field for field in ("memory", "fraction", "mig_profile") if getattr(self, field) is not None]
-        if len(sizes) > 1:
-            raise KeyProblem(sizes[1], f"cannot be given with {sizes[0]}; name one size")
-        if self.gpus == 0 and (sizes or self.compute):
-            raise KeyProblem((sizes or ["compute"])[0], "needs a GPU, but gpus is 0")
-        if self.compute and self.isolation == "timeslice":
-            raise KeyProblem("compute", "needs isolation mps or stronger, not timeslice")
-        if self.mig_profile and self.isolation == "exclusive":
-            raise KeyProblem("mig_profile", "cannot be given with isolation exclusive, which means whole GPUs")
+        if self.roles and self.members != 1:
+            raise KeyProblem("members", "cannot be given with roles; give each role its own")
+        if self.spread and self.spread == self.together:
+            raise KeyProblem("together", f"cannot be {self.together}, since spread is too")
+        self._check("")
+        parts = self.parts()
+        for name, role in parts.items() if self.roles else ():
+            role._check(f"roles.{name}.")
+        if sum(role.members for role in parts.values()) > MAX_MEMBERS:
+            raise KeyProblem("roles", f"must have at most {MAX_MEMBERS} members in all")
         return self
 
-    @property
-    def weakest(self) -> Mode:
-        return self.isolation or ("mps" if self.compute else "timeslice")
+    def parts(self) -> dict[str | None, Role]:
+        """The roles in their order. What a role leaves out is the request's; labels add up."""
+        if not self.roles:
+            return {None: self}
+        parts: dict[str | None, Role] = {}
+        for name, role in self.roles.items():
+            own = role.model_fields_set
+            if own & set(SIZES) or ("gpus" in own and not role.gpus):
+                own = own | set(SIZES) | ({"compute"} if not role.gpus else set())
+            inherited = {field: getattr(self, field) for field in Role.model_fields if field not in own}
+            parts[name] = role.model_copy(update=inherited | {"labels": self.labels | role.labels})
+        return parts
 
     def fields(self) -> dict[str, Any]:
         """The request as a file would give it."""
@@ -100,3 +130,9 @@ class Request(Written):
 
         theirs = meant(other)
         return [field for field, value in meant(self).items() if value != theirs[field]]
+
+
+class Batch(Written):
+    """Requests that are planned together. Each is granted or not by itself."""
+
+    requests: Annotated[tuple[Request, ...], Field(min_length=1, max_length=MAX_BATCH)]

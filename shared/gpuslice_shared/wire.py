@@ -38,6 +38,11 @@ class Profile(Part):
     size: Slices = Field(description="Memory slices; 0 where the driver does not list placements.")
     starts: tuple[Slices, ...]
 
+    @property
+    def plain(self) -> bool:
+        """Variants such as +me hold something scarce, or lack something, so they go only to those who name them."""
+        return "+" not in self.name and "-" not in self.name
+
 
 class GpuInfo(Part):
     uuid: Id
@@ -59,6 +64,7 @@ class Inventory(Message):
 
     id: str
     simulated: bool = False
+    address: str | None = Field(None, description="Where other hosts reach it, if not by its name.")
     driver_version: str | None = None
     millicores: Count
     memory_mib: Count

@@ -8,7 +8,7 @@ from uuid import NAMESPACE_OID, uuid5
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from gpuslice_shared.errors import BadInput
-from gpuslice_shared.fields import Cpus, HostName, KeyProblem, Labels, Name, Size, Written
+from gpuslice_shared.fields import AnyCase, Cpus, HostName, KeyProblem, Labels, Name, Policy, Size, Written
 from gpuslice_shared.wire import LinkName
 from gpuslice_shared.yamlfile import read_mapping
 
@@ -124,6 +124,7 @@ class HostSpec(Written):
 
 class Fleet(Written):
     hosts: Annotated[tuple[HostSpec, ...], Field(min_length=1)]
+    policy: Annotated[Policy, AnyCase] = "fragmentation"
     queues: Any = None
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ from gpuslice_sim.inventory import idle_report, inventory
 
 class OfflineFleet:
     def __init__(self, fleet: Fleet) -> None:
-        self.engine = Engine("0")
+        self.engine = Engine("0", policy=fleet.policy)
         for name, spec in fleet.by_name().items():
             described = inventory(name, spec)
             hosts.hear(self.engine, name, described, idle_report(described))
@@ -38,7 +38,10 @@ class OfflineFleet:
             return
         host = self.engine.state.hosts[slot.host]
         for device in slot.devices:
-            host.by_uuid[device.gpu].mig_enabled = device.isolation == "mig"
+            gpu = host.by_uuid[device.gpu]
+            if gpu.mig_enabled != (device.isolation == "mig"):
+                gpu.mig_enabled = not gpu.mig_enabled
+                self.engine.state.touch(host, freed=True)
         self.engine.slot_ready(slot, tuple(map(_uuid, slot.devices)), {})
 
 

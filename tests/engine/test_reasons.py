@@ -25,7 +25,7 @@ def bench():
         ({"gpus": 3}, "unmatched", "2 GPUs could fit"),
         ({"models": ["h100"]}, "unmatched", "the fleet has X"),
         ({"gpus": 2, "link": "nvlink"}, "unmatched", "with link: any it could fit"),
-        ({"hosts": ["elsewhere"]}, "unmatched", "does not name"),
+        ({"hosts": ["elsewhere"]}, "unmatched", "No host is named elsewhere"),
         ({"mig_profile": "1g.10gb"}, "unmatched", "it offers timeslice, mps, exclusive"),
     ],
 )

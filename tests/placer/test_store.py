@@ -8,6 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.grants import Order
 from gpuslice_placer.feed import Feed
 from gpuslice_placer.ledger import Ledger
 from gpuslice_placer.store import Store, schema
@@ -32,7 +33,7 @@ async def opened(tmp_path, hear=True):
 
 
 def acquire(ledger, name, **fields):
-    return ledger.ask(lambda engine: engine.acquire(Request.parse({"name": name, **fields}), "ann"))
+    return ledger.ask(lambda engine: engine.acquire([Order(Request.parse({"name": name, **fields}), "ann")])[0])
 
 
 def sql(tmp_path, script):

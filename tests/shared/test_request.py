@@ -40,7 +40,6 @@ def test_bad_input_gets_one_sentence_that_names_the_field(fields, message):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"members": 2},
         {"queue": "research"},
         {"preemptible": True},
         {"requeue": True},

@@ -1,6 +1,7 @@
 """The engine on a fleet given as a list of hosts."""
 
 from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.grants import Order
 from gpuslice_placer.views import grant_view
 from gpuslice_shared.request import Request
 from gpuslice_shared.wire import GpuStatus
@@ -22,7 +23,7 @@ class Bench:
     def submit(self, name=None, **fields):
         """Leaves the grant as the engine does, before any agent has confirmed."""
         request = Request.parse({"name": name, **fields})
-        grant = self.engine.acquire(request, request.user or "ann")
+        (grant,) = self.engine.acquire([Order(request, request.user or "ann")])
         self.grants[grant.name] = grant
         return grant
 
@@ -41,6 +42,8 @@ class Bench:
 
     def settle(self):
         self.grants |= {grant.name: grant for _, grant in self.fleet.settle().values()}
+        while self.engine.learner.step():
+            pass
 
     def __getitem__(self, name):
         return self.engine.current(self.state.names.get(name) or self.grants[name])

@@ -9,7 +9,7 @@ from gpuslice_shared.errors import BadInput, Error, Refusal
 
 REFUSED = 3
 _MODULES = {
-    "launch": ("demo", "up", "agent", "placer", "sim"),
+    "launch": ("demo", "up", "agent", "placer", "replay", "sim"),
     "run": ("run", "exec"),
     "grants": ("acquire", "show", "explain", "renew", "release", "list", "watch"),
     "fleet": ("status", "capacity", "partition", "host"),

@@ -79,7 +79,7 @@ def draw_hosts(hosts: Sequence[Host], grants: Sequence[Grant]) -> None:
     console = _console()
     held: dict[str, list[tuple[str, Device]]] = {}
     for grant in grants:
-        for device in (device for slot in grant.slots for device in slot.devices):
+        for device in (device for slot in grant.slots if slot.state != "ended" for device in slot.devices):
             held.setdefault(device.gpu_uuid, []).append((grant.name, device))
     for host in hosts:
         facts = [host.state, *["cordoned"] * host.cordoned, *["simulated"] * host.simulated]
@@ -106,6 +106,10 @@ def draw_hosts(hosts: Sequence[Host], grants: Sequence[Grant]) -> None:
 def draw_grants(grants: Sequence[Grant]) -> None:
     table = _table("Grant", "User", "State", "Where, or why not")
     for grant in grants:
-        where = grant.reason.message if grant.reason else "\n".join(map(describe_slot, grant.slots))
+        where = (
+            grant.reason.message
+            if grant.reason
+            else "\n".join(describe_slot(slot) for slot in grant.slots if slot.state != "ended" or not grant.live)
+        )
         table.add_row(*map(Text, (grant.name, grant.user, grant.state, where)))
     _console().print(table if grants else "No grants.")

@@ -45,6 +45,9 @@ _REQUEST = [
     _many("--labels", "--label", callback=pairs, metavar="KEY=VALUE", help="Labels that the host must have."),
     _many("--hosts", "--host", metavar="HOST", help="Hosts that will do."),
     click.option("--link", metavar="KIND", help="How the GPUs must be joined: any, numa or nvlink."),
+    click.option("--members", type=int, help="Slots that are granted together or not at all.  [default: 1]"),
+    click.option("--spread", metavar="LABEL", help="A label, or host, whose value must differ between members."),
+    click.option("--together", metavar="LABEL", help="A label, host or clique, whose value all members must share."),
     click.option("--user", help="Whom it is for; admins only."),
     click.option("--priority", type=int, help="Higher goes first among waiters.  [default: 50]"),
     click.option("--wait/--no-wait", default=None, help="Wait for room instead of being refused."),
@@ -52,8 +55,7 @@ _REQUEST = [
     click.option("--ttl", metavar="DURATION", help="How long it lives without a renewal."),
     tags,
     # Known, so that the placer can say that it does not support them.
-    click.option("--members", type=int, hidden=True),
-    *(click.option(f"--{name}", hidden=True) for name in ("spread", "together", "queue", "earliest", "deadline")),
+    *(click.option(f"--{name}", hidden=True) for name in ("queue", "earliest", "deadline")),
     *(click.option(f"--{name}/--no-{name}", default=None, hidden=True) for name in ("preemptible", "requeue")),
 ]
 

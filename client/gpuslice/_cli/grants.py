@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from gpuslice._cli import REFUSED, flags, say
-from gpuslice._cli.text import print_grant, print_json
+from gpuslice._cli.text import print_grant, print_hostfile, print_json
 from gpuslice._models import Grant, Refused
 from gpuslice._sync import Client
-from gpuslice_shared.errors import Unavailable
+from gpuslice_shared.errors import BadInput, Blocked, Unavailable
 
 name_argument = click.argument("name")
 
@@ -19,18 +19,20 @@ def announce_wait(grant: Grant) -> None:
     say(f"{grant.name} waits" + (f" ({grant.reason.code}): {grant.reason.message}" if grant.reason else ""))
 
 
-def with_file(path: Path | None, given: dict[str, Any]) -> Any:
-    """The file's request, with the flags laid over it."""
+def with_file(path: Path | None, given: dict[str, Any], *, batches: bool = False) -> Any:
+    """The file's request, or a batch's list of them, with the flags laid over each."""
     if path is None:
         return given
     from gpuslice_shared import files
-    from gpuslice_shared.request import Request
+    from gpuslice_shared.request import SIZES, Batch, Request
 
-    fields = files.load(Request, path).fields()
-    sizes = ("memory", "fraction", "mig_profile")
-    if any(size in given for size in sizes):
-        fields = {key: value for key, value in fields.items() if key not in sizes}
-    return fields | given
+    loaded: Any = files.load(Request, path, {"requests": Batch} if batches else {})
+    replaced = SIZES if any(size in given for size in SIZES) else ()
+    requests = [
+        {key: value for key, value in request.fields().items() if key not in replaced} | given
+        for request in (loaded.requests if isinstance(loaded, Batch) else [loaded])
+    ]
+    return requests if isinstance(loaded, Batch) else requests[0]
 
 
 file_option = click.option(
@@ -44,25 +46,41 @@ file_option = click.option(
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @flags.as_json
 def acquire(file: Path | None, dry_run: bool, as_json: bool, **given: Any) -> int:
-    """Get a grant, which stays until it is released."""
-    request = with_file(file, flags.given(given))
+    """Get a grant, which stays until it is released. A file with `requests:` is planned as a batch."""
+    request = with_file(file, flags.given(given), batches=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a wait is withdrawn, as with Ctrl-C
     with Client() as client:
-        try:
-            grant = client.dry_run(**request) if dry_run else client.acquire(on_pending=announce_wait, **request)
-        except Refused as refused:
-            grant = refused.grant
-    print_grant(grant, as_json=as_json, verb="would be" if dry_run else "is")
-    return {"active": 0, "refused": REFUSED, "pending": REFUSED}.get(grant.state, 1)
+        if isinstance(request, list):
+            grants = client.submit_batch(request, dry_run=dry_run)
+        else:
+            try:
+                grants = [client.dry_run(**request) if dry_run else client.acquire(on_pending=announce_wait, **request)]
+            except Refused as refused:
+                grants = [refused.grant]
+    if as_json and isinstance(request, list):
+        print_json({"grants": grants})
+    else:
+        for grant in grants:
+            print_grant(grant, as_json=as_json, verb="would be" if dry_run else "is")
+    return max({"active": 0, "refused": REFUSED, "pending": REFUSED}.get(grant.state, 1) for grant in grants)
 
 
 @click.command()
 @name_argument
+@click.option("--hostfile", is_flag=True, help="Print a hostfile for MPI, with a slot for each GPU.")
 @flags.as_json
-def show(name: str, as_json: bool) -> None:
+def show(name: str, hostfile: bool, as_json: bool) -> None:
     """Show a grant, with its slots' environment."""
+    if hostfile and as_json:
+        raise BadInput("give --hostfile or --json, not both")
     with Client() as client:
-        print_grant(client.get(name), as_json=as_json, with_env=True)
+        grant = client.get(name)
+    if not hostfile:
+        print_grant(grant, as_json=as_json, with_env=True)
+    elif grant.state == "active":
+        print_hostfile(grant)
+    else:
+        raise Blocked(f"{name} is {grant.state}, not active")
 
 
 @click.command()
@@ -98,13 +116,14 @@ def renew(name: str, as_json: bool) -> int:
 
 @click.command()
 @name_argument
+@click.option("--member", type=click.IntRange(0, 10**6), help="Only this member has finished; the others run on.")
 @flags.as_json
-def release(name: str, as_json: bool) -> None:
+def release(name: str, member: int | None, as_json: bool) -> None:
     """End a grant and its processes. Returns once the capacity is free."""
     with Client() as client:
-        grant = client.release(name)
+        grant = client.release(name, member=member)
     print_grant(grant, as_json=as_json)
-    if grant.state == "draining":
+    if any(slot.state == "ending" for at, slot in enumerate(grant.slots) if member in (None, at)):
         raise Unavailable(f"{name} stays booked until its host confirms the end; see `gpuslice status`")
 
 

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -66,33 +66,37 @@ def up(fleet: Path | None, folder: Path | None, broker: str, may_change: list[st
     if fleet and may_change:
         raise BadInput("--may-change: is for real cards; simulated ones may always be changed")
     folder = (folder or _config.default_dir()).absolute()
-    with _simulated_hosts(fleet, folder) if fleet else _real_host(folder, may_change or []) as hosts:
-        _up.run(folder, hosts, broker)
+    with _simulated_hosts(fleet, folder) if fleet else _real_host(folder, may_change or []) as (hosts, placer):
+        _up.run(folder, hosts, placer, broker)
 
 
 @contextmanager
-def _simulated_hosts(path: Path, folder: Path) -> "Iterator[list[LocalHost]]":
+def _simulated_hosts(path: Path, folder: Path) -> "Iterator[tuple[list[LocalHost], dict[str, Any]]]":
     from gpuslice import _up
     from gpuslice_shared import files
     from gpuslice_sim.fleet import Fleet, hardware
     from gpuslice_sim.host import SimHost
 
-    specs = files.load(Fleet, path).by_name()
+    fleet = files.load(Fleet, path)
+    specs = fleet.by_name()
     with _up.claim(folder):
         for name, spec in specs.items():
             SimHost(_up.host_folder(folder, name)).build(hardware(name, spec))
-        yield [
-            _up.LocalHost(
-                name,
-                lambda config: [*_up.PYTHON, "gpuslice_sim.agent", str(config), str(config.parent)],
-                {"labels": dict(spec.labels), "may_change": list(_SETTINGS)},
-            )
-            for name, spec in specs.items()
-        ]
+        yield (
+            [
+                _up.LocalHost(
+                    name,
+                    lambda config: [*_up.PYTHON, "gpuslice_sim.agent", str(config), str(config.parent)],
+                    {"labels": dict(spec.labels), "may_change": list(_SETTINGS), "address": "127.0.0.1"},
+                )
+                for name, spec in specs.items()
+            ],
+            {"policy": fleet.policy},
+        )
 
 
 @contextmanager
-def _real_host(folder: Path, may_change: list[str]) -> "Iterator[list[LocalHost]]":
+def _real_host(folder: Path, may_change: list[str]) -> "Iterator[tuple[list[LocalHost], dict[str, Any]]]":
     from gpuslice import _up
     from gpuslice_agent.config import default_host
     from gpuslice_agent.daemon import check_driver
@@ -112,7 +116,24 @@ def _real_host(folder: Path, may_change: list[str]) -> "Iterator[list[LocalHost]
             raise Error("another `gpuslice up` already has this host's GPUs") from None
         with _up.claim(folder):
             command = [*_up.PYTHON, "gpuslice", "agent", "--config"]
-            yield [_up.LocalHost(default_host(), lambda config: [*command, str(config)], {"may_change": may_change})]
+            yield (
+                [_up.LocalHost(default_host(), lambda config: [*command, str(config)], {"may_change": may_change})],
+                {},
+            )
+
+
+@click.command()
+@click.argument("fleet", type=_path)
+@click.argument("events", type=click.File("rb"))
+@click.option(
+    "--policy", type=click.Choice(["fragmentation", "best-fit", "spread"]), help="Instead of the fleet file's."
+)
+@click.option("--summary", "quiet", is_flag=True, help="Print only the summary, not an answer to each line.")
+def replay(fleet: Path, events: BinaryIO, policy: Any, quiet: bool) -> int:
+    """Run the placer's engine offline. EVENTS is a JSON Lines file, or - for standard input."""
+    from gpuslice_sim import replay
+
+    return 2 if replay.main(fleet, events, policy, quiet=quiet) and quiet else 0
 
 
 @click.group()

@@ -57,6 +57,8 @@ def run(command: Sequence[str], file: Path | None, **given: Any) -> int:
     config = _config.load()
     agents = _local_agents(config)
     request = {"wait": True, "ttl": _TTL} | with_file(file, flags.given(given))
+    if request.get("members", 1) > 1 or request.get("roles"):
+        raise BadInput("members: `run` starts one command; `acquire` the gang, then `exec --member N` on each host")
     request["hosts"] = [host for host in agents if host in request.get("hosts", agents)]
     if not request["hosts"]:
         raise BadInput(f"hosts: `run` starts its command here, on {', '.join(agents)}; for another host, use `acquire`")
@@ -154,7 +156,9 @@ def exec_in_slot(name: str, member: int | None, command: Sequence[str]) -> int:
         raise Blocked(f"{name} is {grant.state}, not active")
     if member is not None and member >= len(grant.slots):
         raise BadInput(f"member: {name} has members 0 to {len(grant.slots) - 1}")
-    wanted = grant.slots if member is None else [grant.slots[member]]
+    wanted = [slot for at, slot in enumerate(grant.slots) if member in (None, at) and slot.state == "ready"]
+    if not wanted:
+        raise Blocked(f"member {member} of {name} has finished")
     slot = next((slot for slot in wanted if slot.host in agents), None)
     if slot is None:
         raise BadInput(f"that slot is on {wanted[0].host}; run `gpuslice exec` there")

@@ -1,6 +1,7 @@
 """Grants as plain text and JSON."""
 
 import json
+from collections import Counter
 from dataclasses import asdict
 
 import click
@@ -35,9 +36,21 @@ def print_grant(grant: Grant, *, as_json: bool, with_env: bool = False, verb: st
         return print_json(grant)
     reason = f" ({grant.reason.code}): {grant.reason.message}" if grant.reason else ""
     click.echo(f"{grant.name or 'The request'} {verb} {grant.state}{reason}")
-    for slot in grant.slots:
-        click.echo(f"  {slot.role + ': ' if slot.role else ''}{describe_slot(slot)}")
+    for member, slot in enumerate(grant.slots):
+        label = " ".join(filter(None, [str(member) * (len(grant.slots) > 1), slot.role]))
+        finished = " (finished)" * (grant.state == "active" and slot.state in ("ending", "ended"))
+        click.echo(f"  {label}{': ' * bool(label)}{describe_slot(slot)}{finished}")
         if with_env:
             for key, value in slot.env.items():
                 click.echo(f"    {key}={value}")
     return None
+
+
+def print_hostfile(grant: Grant) -> None:
+    """Members without GPUs, such as the launcher, are left out unless all are such."""
+    running = [slot for slot in grant.slots if slot.state == "ready"]
+    ranks = Counter[str]()
+    for slot in [slot for slot in running if slot.devices] or running:
+        ranks[slot.host] += len(slot.devices) or 1
+    for host, count in ranks.items():
+        click.echo(f"{host} slots={count}")

@@ -8,7 +8,7 @@ from gpuslice_placer.engine.links import Topology, topology_of
 from gpuslice_placer.engine.need import words
 from gpuslice_placer.engine.records import Device, HostRecord, Slot
 from gpuslice_shared.fields import Mode
-from gpuslice_shared.wire import GpuInfo, GpuStatus, Report
+from gpuslice_shared.wire import GpuInfo, GpuStatus, Report, slice_mask
 
 
 class Gpu:
@@ -62,6 +62,29 @@ class Gpu:
         idle = sum(i.memory_mib for i in self.found if i.uuid and i.uuid not in self.busy_instances)
         return max(0, idle - self.granted_mib)
 
+    @cached_property
+    def spots(self) -> tuple[int, ...]:
+        """The slices of each placement of each plain profile."""
+        return tuple(slice_mask(start, p.size) for p in self.info.profiles if p.plain for start in p.starts)
+
+    @cached_property
+    def hardware(self) -> int:
+        """Equal for GPUs that are alike when empty."""
+        info, inventory = self.info, self.host.inventory
+        powers = info.modes, info.may_carve, inventory.only_user, inventory.mps_multi_user
+        return hash((self.words, self.usable_mib, info.profiles, self.pin, self.found, powers))
+
+    def signature(self) -> int:
+        """Equal for GPUs that every rule treats alike."""
+        devices, host = self.devices, self.host
+        held: object = devices[0].isolation if devices else None
+        if held == "mps":
+            held = self.users[0], len(devices), sum(device.compute or 0 for device in devices)
+        elif held == "mig":
+            held = frozenset((d.placement.profile_id, d.placement.start) if d.placement else d.fixed for d in devices)
+        kept_off = self.uuid in host.backed_off, self.uuid in host.disowned
+        return hash((self.hardware, self.granted_mib, held, kept_off, self._observed()))
+
     def observe(self, status: GpuStatus | None) -> bool:
         """Take in a report. True if anything changed that placement depends on."""
         before = self._observed()
@@ -98,7 +121,9 @@ class Host:
         self.inventory = inventory = record.inventory
         self.gpus = [Gpu(self, position, info) for position, info in enumerate(inventory.gpus)]
         self.by_uuid = {gpu.uuid: gpu for gpu in self.gpus}
-        self.labels = inventory.labels
+        cliques = {gpu.clique for gpu in inventory.gpus}
+        clique = cliques.pop() if len(cliques) == 1 else None
+        self.labels = {"clique": clique, **inventory.labels} if clique else inventory.labels
         self.free_millicores = inventory.millicores
         self.free_memory_mib = inventory.memory_mib
         self.slots: dict[str, Slot] = {}
@@ -120,6 +145,10 @@ class Host:
         blank = Host(self.name, HostRecord(self.inventory, "", pins=self.record.pins, found=self.record.found))
         blank.up = True
         return blank
+
+    def label(self, key: str) -> str | None:
+        """As `spread` and `together` see it."""
+        return self.name if key == "host" else self.labels.get(key)
 
     def book(self, slot: Slot) -> None:
         self.slots[slot.id] = slot

@@ -6,7 +6,7 @@ from gpuslice_placer.engine import mig
 from gpuslice_placer.engine.cluster import Gpu, Host
 from gpuslice_placer.engine.links import best_level
 from gpuslice_placer.engine.need import Need
-from gpuslice_placer.engine.records import Device, Slot
+from gpuslice_placer.engine.records import Device, Rationale, Slot
 from gpuslice_placer.engine.why import Why
 from gpuslice_shared.fields import Mode
 from gpuslice_shared.wire import MAX_SLOTS_PER_HOST
@@ -17,9 +17,17 @@ MAX_MPS_CLIENTS = 48
 class Choice(NamedTuple):
     host: Host
     devices: tuple[Device, ...]
+    rationale: Rationale
 
     def slot(self, slot_id: str, need: Need, role: str | None = None) -> Slot:
-        return Slot(slot_id, self.host.name, need.user, self.devices, need.millicores, need.host_memory_mib, role)
+        booked = self.devices, need.millicores, need.host_memory_mib
+        return Slot(slot_id, self.host.name, need.user, *booked, role, rationale=self.rationale)
+
+
+def choice(host: Host, devices: tuple[Device, ...], policy: str, rivals: int = 0) -> Choice:
+    free = sum(host.by_uuid[device.gpu].free_mib for device in devices)
+    shared = any(host.by_uuid[device.gpu].devices for device in devices)
+    return Choice(host, devices, Rationale(policy, rivals, free, shared))
 
 
 def unnamed(host: Host, need: Need) -> Why | None:
@@ -44,10 +52,6 @@ def crowded(host: Host, need: Need) -> Why | None:
     return Why.HOST_MEMORY if need.host_memory_mib > max(0, host.free_memory_mib) else None
 
 
-def of_model(gpu: Gpu, need: Need) -> bool:
-    return not need.models or any(wanted <= gpu.words for wanted in need.models)
-
-
 def unwell(gpu: Gpu) -> Why | None:
     if gpu.problem or gpu.uuid in gpu.host.disowned:
         return Why.OUT_OF_SERVICE
@@ -56,7 +60,7 @@ def unwell(gpu: Gpu) -> Why | None:
 
 def offers(gpu: Gpu, need: Need, mode: Mode) -> list[Device] | Why:
     """The devices of one mode that the GPU could add now."""
-    if not of_model(gpu, need):
+    if not need.takes(gpu.words):
         return Why.MODEL
     if mode not in gpu.info.modes:
         return Why.UNSUPPORTED
@@ -118,16 +122,21 @@ def host_offers(host: Host, need: Need, mode: Mode) -> dict[int, list[Device]] |
         for gpu in host.gpus:
             if not isinstance(devices := offers(gpu, need, mode), Why):
                 found[gpu.position] = devices
-    return None if unlinked(host, need, sum(1 << position for position in found)) else found
-
-
-def unlinked(host: Host, need: Need, gpus: int) -> Why | None:
-    if gpus.bit_count() < need.gpus:
-        return Why.TOO_FEW
-    if need.link != "any" and best_level(host.topology, gpus, need.gpus, need.link) is None:
-        return Why.LINK
-    return None
+    free = sum(1 << position for position in found)
+    return None if best_level(host.topology, free, need.gpus, need.link) is None else found
 
 
 def fits(host: Host, need: Need) -> bool:
     return any(host_offers(host, need, mode) is not None for mode in need.modes)
+
+
+def least_mib(gpu: Gpu, need: Need) -> int:
+    """The least that the need's device would take of what the GPU has free; 0 if it offers none."""
+    sizes = []
+    for mode in need.modes:
+        if not isinstance(devices := offers(gpu, need, mode), Why):
+            instance, mib = devices[0].placement or devices[0].fixed, devices[0].memory_mib
+            if instance and instance.size and gpu.slices and gpu.info.may_carve:
+                mib = gpu.usable_mib * instance.size // gpu.slices
+            sizes.append(max(1, min(mib, gpu.free_mib)))
+    return min(sizes, default=0)

@@ -1,27 +1,51 @@
 """A grant's life, from the request to its end."""
 
+from collections.abc import Container, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpuslice_placer.engine.explain import Explainer
-from gpuslice_placer.engine.need import need_of
-from gpuslice_placer.engine.rank import choose
+from gpuslice_placer.engine.learning import Learner
+from gpuslice_placer.engine.need import Ask, ask_of
+from gpuslice_placer.engine.plan import Planner, fixed_prices
 from gpuslice_placer.engine.records import EndState, Grant, Reason, Slot
+from gpuslice_placer.engine.search import Plan
 from gpuslice_placer.engine.state import Changes, State
 from gpuslice_placer.engine.timers import Timers
-from gpuslice_shared.errors import Blocked, Conflict
+from gpuslice_placer.engine.trial import Trial
+from gpuslice_shared.errors import BadInput, Blocked, Conflict
+from gpuslice_shared.fields import Policy
 from gpuslice_shared.request import Request
 
+_MOST_OBSERVED = 64  # members of one gang, so that it cannot push all else out of the history
 MOST_FAILURES = 32
 
 
+class Order(NamedTuple):
+    request: Request
+    user: str
+    attempt: str = ""
+    must_be_new: bool = False
+
+
 class Engine:
-    def __init__(self, id_prefix: str, now: float = 0.0) -> None:
+    def __init__(self, id_prefix: str, now: float = 0.0, policy: Policy = "fragmentation") -> None:
         """The prefix must differ between runs, so that no id is ever used twice."""
         self.state = State()
-        self.explainer = Explainer(self.state)
-        self.now = now
-        self._prefix, self._count = id_prefix, 0
+        table = self.state.table
+        self.learner = Learner(table)
+        self._learns = policy == "fragmentation"
+        self.planner = Planner(table, (lambda: self.learner.prices) if self._learns else fixed_prices(table, policy))
+        self.explainer = Explainer(self.state, self.planner)
         self.timers = Timers(self.state)
+        self.now = now
+        self._prefix, self._count, self._slot_count = id_prefix, 0, 0
+
+    def remember(self, grant: Grant) -> None:
+        """Learn from a request of an earlier run. Give the oldest first."""
+        self._observe(ask_of(grant.request, grant.user))
+        if not grant.live:
+            self.learner.departed(len(grant.slots))
 
     def restore(self, grant: Grant) -> Grant:
         """Take in a grant that was made elsewhere. Its ttl starts afresh: nobody could renew it meanwhile."""
@@ -38,27 +62,42 @@ class Engine:
                 else:
                     self.timers.forget(after)
 
-    def new_grant(self, request: Request, user: str) -> Grant:
+    def new_grant(self, request: Request, user: str, attempt: str = "") -> Grant:
         self._count += 1
         grant_id = f"gs-{self._prefix}-{self._count}"
-        return Grant(grant_id, request.name or grant_id, user, request, self.now, self._count)
+        return Grant(grant_id, request.name or grant_id, user, request, self.now, self._count, attempt=attempt)
 
-    def acquire(self, request: Request, user: str, attempt: str = "", *, must_be_new: bool = False) -> Grant:
-        if existing := self._existing(request, user):
-            if must_be_new and not (attempt and existing.attempt == attempt):
-                raise Conflict(f"name: {existing.name!r} is a live grant; choose another name")
-            return existing
-        grant = replace(self.new_grant(request, user), attempt=attempt)
-        self.timers.watch(grant, self.now)
-        return self._put(self._decide(grant))
+    def acquire(self, orders: Sequence[Order], *, dry_run: bool = False) -> list[Grant]:
+        """Plan the requests together. A dry run answers as if, and changes nothing."""
+        known = self.check_names(orders)
+        fresh = [order for at, order in enumerate(orders) if known[at] is None]
+        asks = [ask_of(order.request, order.user) for order in fresh]
+        plans = self.planner.place_many(asks, [order.request.priority for order in fresh]) if fresh else []
+        made = iter(self._pretend(fresh, asks, plans) if dry_run else self._grant(fresh, asks, plans))
+        grants: list[Grant] = []
+        for found in known:
+            grants.append(
+                next(made) if found is None else grants[found] if isinstance(found, int) else self.current(found)
+            )
+        return grants
 
-    def dry_run(self, request: Request, user: str) -> Grant:
-        if existing := self._existing(request, user):
-            return existing
-        grant = self._decide(Grant("", request.name or "", user, request, self.now, 0))
-        if not grant.slots:
-            return grant
-        return replace(grant, state="active", slots=tuple(replace(slot, id="") for slot in grant.slots))
+    def check_names(self, orders: Sequence[Order], ignore: Container[str] = ()) -> list[Grant | int | None]:
+        """For each order, the live grant or the earlier order that it repeats. A clash is an error."""
+        first: dict[str, int] = {}
+        known: list[Grant | int | None] = []
+        for at, order in enumerate(orders):
+            name = order.request.name or ""
+            if (grant := self.state.names.get(name)) and name not in ignore:
+                _require_repeat(order, grant)
+                known.append(grant)
+            elif name and first.setdefault(name, at) != at:
+                earlier = orders[first[name]]
+                if earlier.user != order.user or earlier.request.differences(order.request):
+                    raise Conflict(f"name: two different requests are named {name!r}")
+                known.append(first[name])
+            else:
+                known.append(None)
+        return known
 
     def renew(self, grant: Grant) -> None:
         self.timers.renew(grant, self.now)
@@ -69,11 +108,26 @@ class Engine:
             return grant
         return self._progress(replace(grant, state="draining", outcome=outcome, reason=reason, slots=_ending(grant)))
 
+    def check_member(self, grant: Grant, member: int) -> None:
+        if grant.state in ("pending", "preparing"):
+            raise Blocked(f"{grant.name} is {grant.state}, so no member of it can have finished")
+        if not 0 <= member < len(grant.slots):
+            raise BadInput(f"member: {grant.name} has members 0 to {len(grant.slots) - 1}")
+
+    def finish(self, grant: Grant, member: int) -> Grant:
+        """One member is done. Its room returns, and the others run on under their ranks."""
+        self.check_member(grant, member)
+        if grant.slots[member].state != "ready":
+            return grant
+        if sum(slot.state == "ready" for slot in grant.slots) == 1:
+            return self.end(grant, "released")
+        return self._progress(self._with(replace(grant.slots[member], state="ending")))
+
     def current(self, grant: Grant) -> Grant:
         """With the reason why it waits now, not why it first did."""
         if grant.state != "pending":
             return grant
-        return replace(grant, reason=self.explainer.explain(need_of(grant.request, grant.user)).reason)
+        return replace(grant, reason=self.explainer.explain(ask_of(grant.request, grant.user)).reason)
 
     def slot_ready(self, slot: Slot, uuids: tuple[str, ...], env: dict[str, str]) -> None:
         if slot.state == "preparing":
@@ -121,42 +175,54 @@ class Engine:
         self.state.freed = False
         hopeless = set()
         for grant in sorted(self.state.pending.values(), key=lambda g: (-g.request.priority, g.created_at, g.number)):
-            need = need_of(grant.request, grant.user)
-            if need not in hopeless:
-                if placed := self._place(grant):
-                    self._put(placed)
+            ask = ask_of(grant.request, grant.user)
+            if ask not in hopeless:
+                if plan := self.planner.place(ask):
+                    self._put(self._placed(grant, ask, plan))
                 else:
-                    hopeless.add(need)
+                    hopeless.add(ask)
 
-    def _existing(self, request: Request, user: str) -> Grant | None:
-        grant = self.state.names.get(request.name or "")
-        if grant is None:
-            return None
-        if grant.user != user:
-            raise Conflict(f"name: {grant.name!r} is another user's live grant; choose another name")
-        if grant.state == "draining":
-            hosts = ", ".join(sorted({slot.host for slot in grant.slots if slot.state != "ended"}))
-            raise Blocked(f"name: {grant.name!r} is still draining on {hosts}; choose another name, or ask again later")
-        if differing := request.differences(grant.request):
-            raise Conflict(
-                f"name: the live grant {grant.name!r} differs in {', '.join(differing)}; choose another name"
-            )
-        return self.current(grant)
+    def _grant(self, orders: list[Order], asks: list[Ask], plans: list[Plan | None]) -> list[Grant]:
+        grants = [self.new_grant(order.request, order.user, order.attempt) for order in orders]
+        for at, (ask, plan) in enumerate(zip(asks, plans, strict=True)):
+            self._observe(ask)
+            self.timers.watch(grants[at], self.now)
+            if plan:
+                grants[at] = self._put(self._placed(grants[at], ask, plan))
+        # Afterwards, so that each reason is true of the fleet as the batch leaves it.
+        return [
+            grant if grant.slots else self._put(self._unplaced(grant, ask))
+            for grant, ask in zip(grants, asks, strict=True)
+        ]
 
-    def _place(self, grant: Grant) -> Grant | None:
-        need = need_of(grant.request, grant.user)
-        choice = choose(self.state.hosts.values(), need)
-        if choice is None:
-            return None
-        self._count += bool(grant.id)
-        return replace(
-            grant, state="preparing", reason=None, slots=(choice.slot(f"{self._prefix}-s{self._count}", need),)
-        )
+    def _pretend(self, orders: list[Order], asks: list[Ask], plans: list[Plan | None]) -> list[Grant]:
+        grants = [Grant("", order.request.name or "", order.user, order.request, self.now, 0) for order in orders]
+        with Trial(self.state.table) as trial, self.explainer.supposing():
+            for at, (ask, plan) in enumerate(zip(asks, plans, strict=True)):
+                if plan:
+                    trial.book_all(plan, ask)
+                    slots = tuple(
+                        choice.slot("", need, role) for choice, (role, need) in zip(plan, ask.members, strict=True)
+                    )
+                    grants[at] = replace(grants[at], state="active", slots=slots)
+            return [
+                grant if grant.slots else self._unplaced(grant, ask) for grant, ask in zip(grants, asks, strict=True)
+            ]
 
-    def _decide(self, grant: Grant) -> Grant:
-        if placed := self._place(grant):
-            return placed
-        reason = self.explainer.explain(need_of(grant.request, grant.user)).reason
+    def _observe(self, ask: Ask) -> None:
+        if self._learns:
+            for member in ask.members[:: -(-len(ask.members) // _MOST_OBSERVED)]:
+                self.learner.observe(member.need)
+
+    def _placed(self, grant: Grant, ask: Ask, plan: Plan) -> Grant:
+        slots = []
+        for choice, (role, need) in zip(plan, ask.members, strict=True):
+            self._slot_count += 1
+            slots.append(choice.slot(f"{self._prefix}-s{self._slot_count}", need, role))
+        return replace(grant, state="preparing", reason=None, slots=tuple(slots))
+
+    def _unplaced(self, grant: Grant, ask: Ask) -> Grant:
+        reason = self.explainer.explain(ask).reason
         if grant.request.wait and reason.code != "unmatched":
             return replace(grant, state="pending", reason=reason, failures=0)
         return replace(grant, state="refused", reason=reason, ended_at=self.now)
@@ -168,7 +234,8 @@ class Engine:
     def _progress(self, grant: Grant) -> Grant:
         """Store the grant, moved on as far as its slots allow."""
         states = {slot.state for slot in grant.slots}
-        if grant.state == "draining" and states <= {"ended"}:
+        if grant.state in ("active", "draining") and states <= {"ended"}:
+            self.learner.departed(min(len(grant.slots), _MOST_OBSERVED))
             return self._put(replace(grant, state=grant.outcome or "released", ended_at=self.now))
         if grant.state == "preparing" and states == {"ready"}:
             grant = replace(grant, state="active", started_at=self.now)
@@ -181,13 +248,28 @@ class Engine:
                 for slot in left:
                     record = self.state.hosts[slot.host].record
                     self.state.put_host(slot.host, replace(record, abandoned=(*record.abandoned, slot)))
-                grant = self._decide(grant)
+                ask = ask_of(grant.request, grant.user)
+                grant = (
+                    self._placed(grant, ask, plan) if (plan := self.planner.place(ask)) else self._unplaced(grant, ask)
+                )
         return self._put(grant)
 
     def _put(self, grant: Grant) -> Grant:
         if not grant.live:
             self.timers.forget(grant)
         return self.state.put(grant)
+
+
+def _require_repeat(order: Order, grant: Grant) -> None:
+    if grant.user != order.user:
+        raise Conflict(f"name: {grant.name!r} is another user's live grant; choose another name")
+    if grant.state == "draining":
+        hosts = ", ".join(sorted({slot.host for slot in grant.slots if slot.state != "ended"}))
+        raise Blocked(f"name: {grant.name!r} is still draining on {hosts}; choose another name, or ask again later")
+    if differing := order.request.differences(grant.request):
+        raise Conflict(f"name: the live grant {grant.name!r} differs in {', '.join(differing)}; choose another name")
+    if order.must_be_new and not (order.attempt and order.attempt == grant.attempt):
+        raise Conflict(f"name: {grant.name!r} is a live grant; choose another name")
 
 
 def _ending(grant: Grant) -> tuple[Slot, ...]:

@@ -151,7 +151,8 @@ def drain(engine: Engine, name: str, *, force: bool) -> None:
     cordon(engine, name, True)
     if force:
         for grant in grants_on(engine, host_named(engine, name)):
-            engine.end(grant, "released", Reason("drained", f"An admin drained host {name}."))
+            if any(slot.host == name and slot.state in ("preparing", "ready") for slot in grant.slots):
+                engine.end(grant, "released", Reason("drained", f"An admin drained host {name}."))
 
 
 def remove(engine: Engine, name: str) -> None:
@@ -165,7 +166,8 @@ def remove(engine: Engine, name: str) -> None:
 def _lose_slots(engine: Engine, host: Host, cause: str) -> None:
     mark_down(engine, host)
     for grant in grants_on(engine, engine.state.hosts[host.name]):
-        if grant.state == "active":
+        # A member that has finished is not lost with its host.
+        if grant.state == "active" and any(s.host == host.name and s.state == "ready" for s in grant.slots):
             engine.end(grant, "lost", Reason("lost", cause))
     for slot in list(engine.state.hosts[host.name].slots.values()):
         engine.slot_ended(slot)

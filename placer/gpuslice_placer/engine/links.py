@@ -1,8 +1,9 @@
 """Chooses which GPUs of a host go together. Sets of GPUs are bit masks over their positions."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import combinations, islice
+from operator import or_
 
 from gpuslice_shared.request import Link
 
@@ -55,6 +56,20 @@ class Topology:
             )
             for a in every
         ]
+        self.twin = [
+            next((b for b in range(a) if self._later_twins[b] >> a & 1), a) for a in every
+        ]  # the first of them
+        self._nvlinks = [sum(1 << b for b in every if b != a and self.ranks[a][b] > NVLINK) for a in every]
+
+    def islands(self, gpus: int) -> Iterator[int]:
+        """The sets that NVLink joins, directly or through others of them."""
+        while gpus:
+            island, edge = 0, gpus & -gpus
+            while edge:
+                island |= edge
+                edge = reduce(or_, (self._nvlinks[position] for position in positions(edge))) & gpus & ~island
+            gpus &= ~island
+            yield island
 
     def weakest(self, gpus: int) -> int:
         return min((self.ranks[a][b] for a, b in combinations(positions(gpus), 2)), default=0)
@@ -126,3 +141,17 @@ def best_set(topology: Topology, free: int, size: int, link: Link = "any") -> in
         equals = list(islice(topology.sets(free, size, level, link), _MOST_SETS))
     equals.sort(key=lambda gpus: (-topology.bond(free & ~gpus), -topology.bond(gpus)))
     return max(equals[:_FINALISTS], key=lambda gpus: _worth(topology, free & ~gpus))
+
+
+def _island_worth(topology: Topology, free: int) -> float:
+    """An island is worth its GPUs only while it is whole, and a GPU by itself is none."""
+    wholes = list(topology.islands((1 << len(topology.ranks)) - 1))
+    parts = [(part, whole) for part in topology.islands(free) for whole in wholes if part & whole]
+    return sum(part.bit_count() ** 2 / whole.bit_count() for part, whole in parts if part.bit_count() > 1)
+
+
+@lru_cache(maxsize=16384)
+def island_loss(topology: Topology, free: int, size: int, link: Link) -> float:
+    """What taking the best set costs the NVLink islands."""
+    taken = best_set(topology, free, size, link) if topology.has_nvlink else None
+    return _island_worth(topology, free) - _island_worth(topology, free & ~taken) if taken else 0.0

@@ -8,15 +8,12 @@ from gpuslice_placer.engine.records import Device
 from gpuslice_placer.engine.why import Why
 from gpuslice_shared.wire import Placement, Profile, slice_mask
 
+_STANDING = 0.01
+
 
 @lru_cache(maxsize=4096)
 def placement(name: str, profile_id: int, start: int, size: int) -> Placement:
     return Placement(profile=name, profile_id=profile_id, start=start, size=size)
-
-
-def is_plain(profile: Profile) -> bool:
-    """Variants such as +me hold something scarce, or lack something, so they go only to those who name them."""
-    return "+" not in profile.name and "-" not in profile.name
 
 
 def offers(gpu: Gpu, need: Need) -> list[Device] | Why:
@@ -64,7 +61,7 @@ def _spots(gpu: Gpu, need: Need, suitable: list[Profile]) -> list[tuple[Profile,
     for profile in suitable:
         if spots and profile.size > size:
             break
-        if (need.mig_profile or is_plain(profile)) and ids.count(profile.id) < profile.max_count:
+        if (need.mig_profile or profile.plain) and ids.count(profile.id) < profile.max_count:
             size = profile.size
             for start in profile.starts:
                 if not slice_mask(start, size) & taken:
@@ -78,3 +75,28 @@ def occupied(gpu: Gpu) -> int:
     for instance in gpu.found:
         taken |= instance.mask
     return taken
+
+
+def loss(gpu: Gpu, device: Device) -> float:
+    """The share of the card's possible placements, weighted by their size, that the device closes."""
+    spot = device.placement
+    if spot is None or gpu.pin:  # it stands there already, so nothing closes; the smallest is the cheapest
+        return _STANDING * device.memory_mib / max(1, gpu.usable_mib)
+    spots, taken = gpu.spots, occupied(gpu)
+    return (_freedom(spots, taken) - _freedom(spots, taken | spot.mask)) / max(1, _freedom(spots, 0))
+
+
+@lru_cache(maxsize=4096)
+def _freedom(spots: tuple[int, ...], taken: int) -> int:
+    return sum(spot.bit_count() for spot in spots if not spot & taken)
+
+
+def copies(gpu: Gpu, need: Need) -> int:
+    """How many of the need's devices the card could add. Positions of one size never overlap, so order is no matter."""
+    before = len(gpu.devices)
+    try:
+        while not isinstance(devices := offers(gpu, need), Why):
+            gpu.devices.append(devices[0])
+        return len(gpu.devices) - before
+    finally:
+        del gpu.devices[before:]

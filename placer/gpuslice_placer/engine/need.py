@@ -1,15 +1,18 @@
-"""What one slot needs, in integers."""
+"""What a request asks of the engine: a need for each member, in integers."""
 
 import re
+from collections import Counter
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from gpuslice_shared.fields import MODES, Mode, millicores
-from gpuslice_shared.request import Link, Request
+from gpuslice_shared.request import Link, Request, Role
 from gpuslice_shared.units import counted, format_size
 
 BILLION = 10**9
+_NO_HOSTS = frozenset[str]()
 
 
 class Need(NamedTuple):
@@ -32,6 +35,13 @@ class Need(NamedTuple):
     def whole(self) -> bool:
         return self.modes == ("exclusive",)
 
+    def takes(self, model: frozenset[str]) -> bool:
+        return not self.models or any(wanted <= model for wanted in self.models)
+
+    def shape(self, mode: Mode) -> "Need":
+        """The need in one mode, without what does not bear on a host's cost."""
+        return Need(self.gpus, (mode,), *self[2:10], (), _NO_HOSTS, self.link, self.user if mode == "mps" else "")
+
     def mib_on(self, usable_mib: int) -> int:
         return max(1, usable_mib * self.billionths // BILLION) if self.billionths else self.memory_mib
 
@@ -49,12 +59,70 @@ class Need(NamedTuple):
         return self.size() + (f" on each of {self.gpus} GPUs" if self.gpus > 1 else "") + isolation
 
 
+class Member(NamedTuple):
+    role: str | None
+    need: Need
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Slots that are granted together or not at all."""
+
+    members: tuple[Member, ...]
+    spread: str | None = None
+    together: str | None = None
+
+    @cached_property
+    def counts(self) -> dict[Need, int]:
+        return Counter(self.members[member].need for member in self.hardest_first)
+
+    @cached_property
+    def hardest_first(self) -> list[int]:
+        """The members' numbers, in an order that does not depend on the one that they were written in."""
+        keys = {need: _difficulty(need) for need in {member.need for member in self.members}}
+        return sorted(range(len(self.members)), key=lambda member: keys[self.members[member].need])
+
+    @cached_property
+    def difficulty(self) -> tuple[Any, ...]:
+        return (
+            [(_difficulty(need), -count) for need, count in self.counts.items()],
+            self.spread or "",
+            self.together or "",
+        )
+
+    @property
+    def simple(self) -> bool:
+        return len(self.members) == 1 and not (self.spread or self.together)
+
+
+def _difficulty(need: Need) -> tuple[Any, ...]:
+    """Lower is harder."""
+    profile = [-int(number) for number in re.findall("[0-9]+", need.mig_profile or "")]
+    sizes = (need.gpus, need.memory_mib, need.billionths, need.compute or 0, need.millicores, need.host_memory_mib)
+    filters = (sorted(need.hosts), need.labels, [sorted(model) for model in need.models])
+    return (
+        not need.gpus,
+        -MODES.index(need.modes[0]),
+        profile,
+        [-size for size in sizes],
+        [(not each, len(each), each) for each in filters],
+        (need.link == "any", need.link, need.mig_profile or "", need.user),
+    )
+
+
+def ask_of(request: Request, user: str) -> Ask:
+    members: list[Member] = []
+    for name, role in request.parts().items():
+        members += [Member(name, need_of(role, user))] * role.members
+    return Ask(tuple(members), request.spread, request.together)
+
+
 @lru_cache(maxsize=1024)
 def words(model: str) -> frozenset[str]:
     return frozenset(re.split(r"[\s-]+", model.strip().lower()))
 
 
-def need_of(request: Request, user: str) -> Need:
+def need_of(request: Role, user: str) -> Need:
     return Need(
         gpus=request.gpus,
         modes=_modes(request),
@@ -73,7 +141,7 @@ def need_of(request: Request, user: str) -> Need:
     )
 
 
-def _modes(request: Request) -> tuple[Mode, ...]:
+def _modes(request: Role) -> tuple[Mode, ...]:
     if request.mig_profile:
         return ("mig",)
     if not (request.memory or request.fraction):

@@ -27,6 +27,16 @@ class Device:
 
 
 @dataclass(frozen=True, slots=True)
+class Rationale:
+    """What was known when a slot's place was chosen."""
+
+    policy: str  # or "joint", when a search over several slots chose it
+    hosts: int  # that had room
+    free_mib: int  # on its GPUs, before it came
+    shared: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Slot:
     id: str
     host: str
@@ -38,6 +48,7 @@ class Slot:
     state: Literal["preparing", "ready", "ending", "ended"] = "preparing"
     uuids: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
+    rationale: Rationale | None = None
 
 
 @dataclass(frozen=True, slots=True)

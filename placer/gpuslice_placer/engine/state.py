@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gpuslice_placer.engine.cluster import Host
 from gpuslice_placer.engine.records import Grant, HostRecord, Slot
+from gpuslice_placer.engine.table import Table
 
 
 @dataclass
@@ -27,9 +28,11 @@ class State:
         self.names: dict[str, Grant] = {}
         self.pending: dict[str, Grant] = {}
         self.owners: dict[str, str] = {}  # slot id to grant id
+        self.table = Table(self.hosts)
         self.changes = Changes()
         self.freed = False  # something happened that may let a waiter start
         self.version = 0
+        self.records_version = 0  # rises when a host's record changes
         self._gpu_hosts: dict[str, list[str]] = {}
 
     def find(self, name_or_id: str) -> Grant | None:
@@ -50,6 +53,7 @@ class State:
         """Note that what the host can serve has changed."""
         self.version += 1
         self.freed |= freed
+        self.table.mark(host.name)
 
     def take_changes(self) -> Changes:
         taken, self.changes = self.changes, Changes()
@@ -109,6 +113,8 @@ class State:
         self._claim(name, old, self.hosts.get(name))
         self.changes.commanded.add(name)
         self.changes.announced.add(name)
+        self.table.mark(name)
+        self.records_version += 1
         self.version += 1
 
     def _claim(self, name: str, old: Host | None, new: Host | None) -> None:

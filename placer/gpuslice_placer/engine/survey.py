@@ -1,87 +1,106 @@
 """Counts, for one need, which rule removes each GPU. It asks the rules that placement asks."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from gpuslice_placer.engine import fit
 from gpuslice_placer.engine.cluster import Gpu, Host
 from gpuslice_placer.engine.need import Need
+from gpuslice_placer.engine.rank import Ranker
+from gpuslice_placer.engine.table import Array, Table
 from gpuslice_placer.engine.why import Why
+
+
+class Miss(NamedTuple):
+    why: Why
+    host: Host
+    gpu: Gpu | None
 
 
 @dataclass
 class Survey:
-    removed: Counter[Why] = field(default_factory=Counter)
-    # Of GPUs that could hold the device when empty, and are in service:
+    removed: dict[Why, int] = field(default_factory=dict)
+    misses: list[Miss] = field(default_factory=list)  # for each rule the roomiest that it removed; the nearest last
+    # Of the GPUs that could hold the device when empty, and are in service:
     free_mib: int = 0
+    most_free_mib: int = 0
     idle: int = 0
     least_mib: int = 0  # the smallest device that would do
-    most_free_mib: int = 0
     most_fitting: int = 0  # on one host
-    misses: dict[Why, tuple[Why, Host, Gpu | None]] = field(default_factory=dict)  # for each rule, the roomiest
+    # Of the hosts that the need names, and are in service:
+    free_millicores: int = -1
+    free_memory_mib: int = -1
 
     @property
-    def nearest(self) -> tuple[Why, Host, Gpu | None] | None:
-        return self.misses[max(self.misses)] if self.misses else None
+    def nearest(self) -> Miss | None:
+        return self.misses[-1] if self.misses else None
 
 
-def gpu_verdict(gpu: Gpu, need: Need) -> Why | None:
-    """None if it offers a device in some mode; otherwise its nearest miss."""
-    nearest = Why.OTHER_HOST
-    for mode in need.modes:
-        answer = fit.offers(gpu, need, mode)
-        if not isinstance(answer, Why):
-            return None
-        nearest = max(nearest, answer)
-    return nearest
+def _verdict(gpu: Gpu, need: Need) -> int:
+    """0 if it offers a device in some mode; otherwise its nearest miss."""
+    answers = [fit.offers(gpu, need, mode) for mode in need.modes]
+    return max(answers) if all(isinstance(answer, Why) for answer in answers) else 0  # type: ignore[return-value]
 
 
-def least_mib(gpu: Gpu, need: Need) -> int:
-    """What the device would take of this GPU, were it empty."""
-    for mode in need.modes:
-        if not isinstance(devices := fit.offers(gpu, need, mode), Why):
-            spot = devices[0].placement
-            return gpu.usable_mib * spot.size // gpu.slices if spot else devices[0].memory_mib
-    return 0
+def _when_empty(gpu: Gpu, need: Need) -> tuple[int, int]:
+    blank = gpu.host.blank.gpus[gpu.position]
+    return _verdict(blank, need), fit.least_mib(blank, need)
 
 
-def survey(hosts: Iterable[Host], need: Need) -> Survey:
-    result = Survey()
-    most_room: dict[Why, int] = {}
-    for host in hosts:
-        verdicts = _verdicts(host, need, result)
-        result.removed.update(why for why, gpu in verdicts if gpu)
-        for why, gpu in verdicts:
-            room = gpu.free_mib if gpu else host.free_millicores
-            if why not in most_room or room > most_room[why]:
-                most_room[why], result.misses[why] = room, (why, host, gpu)
+def _first(*whys: Array) -> Array:
+    result = whys[-1]
+    for why in whys[-2::-1]:
+        result = np.where(why, why, result)
     return result
 
 
-def _verdicts(host: Host, need: Need, result: Survey) -> list[tuple[Why, Gpu | None]]:
-    unnamed, closed = fit.unnamed(host, need), fit.closed(host)
+def survey(ranker: Ranker, need: Need) -> Survey:
+    table, fits = ranker.table, ranker.fitting(need)
+    unnamed = table.unnamed(need)
+    short = [table.slots_left == 0, table.millicores < need.millicores, table.memory_mib < need.host_memory_mib]
+    crowded = np.select(short, [Why.HOST_FULL, Why.CPUS, Why.HOST_MEMORY], 0)
+    result, serving = Survey(), (unnamed == 0) & (table.closed == 0)
+    if serving.any():
+        result.free_millicores, result.free_memory_mib = (
+            int(table.millicores @ serving),
+            int(table.memory_mib @ serving),
+        )
     if not need.gpus:
-        why = unnamed or closed or fit.crowded(host, need)
-        return [(why, None)] if why else []
-    verdicts: list[tuple[Why, Gpu | None]] = []
-    fitting = []
-    for gpu, blank in zip(host.gpus, host.blank.gpus, strict=True):
-        why = unnamed or gpu_verdict(blank, need) or closed or fit.unwell(gpu)
-        if not why:
-            result.free_mib += gpu.free_mib
-            result.idle += not (gpu.devices or gpu.outside_compute)
-            result.most_free_mib = max(result.most_free_mib, gpu.free_mib)
-            result.least_mib = min(result.least_mib or 2**31, least_mib(blank, need))
-            why = gpu_verdict(gpu, need)
-        if why:
-            verdicts.append((why, gpu))
-        else:
-            fitting.append(gpu)
-    crowded = fit.crowded(host, need)
-    if not crowded:
-        result.most_fitting = max(result.most_fitting, len(fitting))
-    if fitting and fit.fits(host, need):
-        return verdicts
-    why = crowded or fit.unlinked(host, need, sum(1 << gpu.position for gpu in fitting)) or Why.TOO_FEW
-    return verdicts + [(why, gpu) for gpu in fitting]
+        _collect(result, table, _first(unnamed, table.closed, crowded)[:, None], table.millicores[:, None], gpus=False)
+        return result
+    present = table.kind > 0
+    empty = table.per_gpu(table.every, present, lambda gpu: _when_empty(gpu, need), (0, 0), table.hardware)
+    # Time-slice GPUs that are too full differ only in how full, so one of them answers for all.
+    full = ~table.carvable & (table.share_mib > 0) & (table.share_mib < table.sizes(need)[table.kind])
+    keys = np.where(full & ~table.mig_enabled, table.hardware, table.signature)
+    now = table.per_gpu(table.every, present & (empty[..., 0] == 0), lambda gpu: _verdict(gpu, need), 0, keys)
+    unwell = np.isin(now, (Why.OUT_OF_SERVICE, Why.BACKED_OFF))
+    matching = present & (empty[..., 0] == 0) & serving[:, None] & ~unwell
+    fitting = (matching & (now == 0)).sum(1)
+    last = np.where((fitting >= need.gpus) & (need.link != "any"), Why.LINK, Why.TOO_FEW) * ~fits
+    whys = (
+        _first(unnamed[:, None], empty[..., 0], table.closed[:, None], now, crowded[:, None], last[:, None]) * present
+    )
+    _collect(result, table, whys, table.free_mib, gpus=True)
+    if matching.any():
+        free = table.free_mib[matching]
+        result.free_mib, result.most_free_mib = int(free.sum()), int(free.max())
+        result.idle, result.least_mib = int((table.whole_mib[matching] >= 0).sum()), int(empty[..., 1][matching].min())
+        result.most_fitting = int((fitting * (crowded == 0)).max())
+    return result
+
+
+def _collect(result: Survey, table: Table, whys: Array, roominess: Array, *, gpus: bool) -> None:
+    for number, count in enumerate(np.bincount(whys.ravel()).tolist()):
+        if number and count:
+            why, marked = Why(number), whys == number
+            if why in (Why.CPUS, Why.HOST_MEMORY):
+                room = (table.millicores if why == Why.CPUS else table.memory_mib)[:, None]
+            else:
+                room = roominess
+            row, column = divmod(int(np.where(marked, room, -1).argmax()), whys.shape[1])
+            host = table.hosts[row]
+            result.misses.append(Miss(why, host, host.gpus[column] if gpus else None))
+            result.removed[why] = count if gpus else int(table.count @ marked[:, 0])

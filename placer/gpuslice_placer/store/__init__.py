@@ -79,6 +79,12 @@ class Store:
             record = db.scalar(query.order_by(grants.c.created_at.desc()).limit(1))
         return _GRANT.validate_json(record) if record else None
 
+    def recent(self, count: int) -> list[Grant]:
+        """The newest grants, live or not, oldest first."""
+        with self._transaction() as db:
+            records = db.scalars(sa.select(grants.c.record).order_by(grants.c.created_at.desc()).limit(count)).all()
+        return [_GRANT.validate_json(record) for record in reversed(records)]
+
     def ended(self, states: Sequence[str], user: str | None) -> Generator[Grant, None, None]:
         """Newest first. Close the iterator before the next call."""
         query = sa.select(grants.c.record).where(grants.c.state.in_(states)).order_by(grants.c.ended_at.desc())
@@ -117,4 +123,4 @@ def _configure(connection: Any, _: object) -> None:
 
 def _row(grant: Grant) -> dict[str, object]:
     columns = {name: getattr(grant, name) for name in ("id", "name", "user", "state", "created_at", "ended_at")}
-    return columns | {"record": _GRANT.dump_json(grant, exclude_defaults=True).decode()}
+    return columns | {"record": _GRANT.dump_json(grant, exclude_unset=True).decode()}

@@ -314,6 +314,7 @@ class Role(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     LINK_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     members: _builtins.int
     memory: _builtins.str
     fraction: _builtins.float
@@ -324,6 +325,8 @@ class Role(_message.Message):
     cpus: _builtins.float
     host_memory: _builtins.str
     link: _builtins.str
+    order: _builtins.int
+    """members are ranked by this, then by the role's name, since a map has no order"""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -346,10 +349,11 @@ class Role(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         link: _builtins.str | None = ...,
+        order: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_compute", b"_compute", "_cpus", b"_cpus", "_fraction", b"_fraction", "_gpus", b"_gpus", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "compute", b"compute", "cpus", b"cpus", "fraction", b"fraction", "gpus", b"gpus", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compute", b"_compute", "_cpus", b"_cpus", "_fraction", b"_fraction", "_gpus", b"_gpus", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "compute", b"compute", "cpus", b"cpus", "fraction", b"fraction", "gpus", b"gpus", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compute", b"_compute", "_cpus", b"_cpus", "_fraction", b"_fraction", "_gpus", b"_gpus", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "compute", b"compute", "cpus", b"cpus", "fraction", b"fraction", "gpus", b"gpus", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "models", b"models", "order", b"order"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__compute: _TypeAlias = _typing.Literal["compute"]  # noqa: Y015
     _WhichOneofArgType__compute: _TypeAlias = _typing.Literal["_compute", b"_compute"]  # noqa: Y015
@@ -448,7 +452,9 @@ class Grant(_message.Message):
     @_builtins.property
     def reason(self) -> Global___Reason: ...
     @_builtins.property
-    def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]: ...
+    def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]:
+        """one for each member, by rank"""
+
     @_builtins.property
     def tags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -548,10 +554,13 @@ class Slot(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     host: _builtins.str
     role: _builtins.str
     simulated: _builtins.bool
+    state: _builtins.str
+    """preparing, ready, ending or ended"""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """complete once the grant is active"""
@@ -567,10 +576,11 @@ class Slot(_message.Message):
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         devices: _abc.Iterable[Global___Device] | None = ...,
         simulated: _builtins.bool = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_role", b"_role", "role", b"role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_role", b"_role", "devices", b"devices", "env", b"env", "host", b"host", "id", b"id", "role", b"role", "simulated", b"simulated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_role", b"_role", "devices", b"devices", "env", b"env", "host", b"host", "id", b"id", "role", b"role", "simulated", b"simulated", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__role: _TypeAlias = _typing.Literal["role"]  # noqa: Y015
     _WhichOneofArgType__role: _TypeAlias = _typing.Literal["_role", b"_role"]  # noqa: Y015
@@ -1031,6 +1041,29 @@ class AcquireRequest(_message.Message):
 Global___AcquireRequest: _TypeAlias = AcquireRequest  # noqa: Y015
 
 @_typing.final
+class AcquireBatchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request]: ...
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___Request] | None = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AcquireBatchRequest: _TypeAlias = AcquireBatchRequest  # noqa: Y015
+
+@_typing.final
 class WaitRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1061,24 +1094,33 @@ class ReleaseRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    MEMBER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     timeout_seconds: _builtins.float
     """after which the grant comes back still draining"""
     attempt: _builtins.str
     """if given, the grant is released only if that attempt made it"""
+    member: _builtins.int
+    """only this member has finished; the others run on"""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         timeout_seconds: _builtins.float | None = ...,
         attempt: _builtins.str = ...,
+        member: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_member", b"_member", "_timeout_seconds", b"_timeout_seconds", "member", b"member", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "name", b"name", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_member", b"_member", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "member", b"member", "name", b"name", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__member: _TypeAlias = _typing.Literal["member"]  # noqa: Y015
+    _WhichOneofArgType__member: _TypeAlias = _typing.Literal["_member", b"_member"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__member) -> _WhichOneofReturnType__member | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015

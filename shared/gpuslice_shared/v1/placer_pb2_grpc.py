@@ -43,6 +43,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.AcquireRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Grant.FromString,
                 _registered_method=True)
+        self.AcquireBatch = channel.unary_unary(
+                '/gpuslice.v1.Placer/AcquireBatch',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.AcquireBatchRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.FromString,
+                _registered_method=True)
         self.Wait = channel.unary_unary(
                 '/gpuslice.v1.Placer/Wait',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.WaitRequest.SerializeToString,
@@ -110,6 +115,13 @@ class PlacerServicer:
     def Acquire(self, request, context):
         """Returns once the grant is active or has ended; a request with `wait` may also come back pending.
         A refusal is a grant in the state `refused`, not an error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AcquireBatch(self, request, context):
+        """Plans the requests together; each is granted or not by itself. If any is bad input, none is made.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -195,6 +207,11 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.Acquire,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.AcquireRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Grant.SerializeToString,
+            ),
+            'AcquireBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.AcquireBatch,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.AcquireBatchRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.SerializeToString,
             ),
             'Wait': grpc.unary_unary_rpc_method_handler(
                     servicer.Wait,
@@ -283,6 +300,33 @@ class Placer:
             '/gpuslice.v1.Placer/Acquire',
             gpuslice__shared_dot_v1_dot_placer__pb2.AcquireRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Grant.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AcquireBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/AcquireBatch',
+            gpuslice__shared_dot_v1_dot_placer__pb2.AcquireBatchRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class PlacerStub:
     """Returns once the grant is active or has ended; a request with `wait` may also come back pending.
     A refusal is a grant in the state `refused`, not an error.
     """
+    AcquireBatch: _grpc.UnaryUnaryMultiCallable[_placer_pb2.AcquireBatchRequest, _placer_pb2.ListResponse]
+    """Plans the requests together; each is granted or not by itself. If any is bad input, none is made."""
     Wait: _grpc.UnaryUnaryMultiCallable[_placer_pb2.WaitRequest, _placer_pb2.Grant]
     """Returns once the grant is neither pending nor preparing, or as it stands after `timeout_seconds`."""
     Renew: _grpc.UnaryUnaryMultiCallable[_placer_pb2.GrantRef, _placer_pb2.Grant]
@@ -73,6 +75,8 @@ class PlacerAsyncStub(PlacerStub):
     """Returns once the grant is active or has ended; a request with `wait` may also come back pending.
     A refusal is a grant in the state `refused`, not an error.
     """
+    AcquireBatch: _aio.UnaryUnaryMultiCallable[_placer_pb2.AcquireBatchRequest, _placer_pb2.ListResponse]  # type: ignore[assignment]
+    """Plans the requests together; each is granted or not by itself. If any is bad input, none is made."""
     Wait: _aio.UnaryUnaryMultiCallable[_placer_pb2.WaitRequest, _placer_pb2.Grant]  # type: ignore[assignment]
     """Returns once the grant is neither pending nor preparing, or as it stands after `timeout_seconds`."""
     Renew: _aio.UnaryUnaryMultiCallable[_placer_pb2.GrantRef, _placer_pb2.Grant]  # type: ignore[assignment]
@@ -108,6 +112,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         """Returns once the grant is active or has ended; a request with `wait` may also come back pending.
         A refusal is a grant in the state `refused`, not an error.
         """
+
+    @_abc_1.abstractmethod
+    def AcquireBatch(
+        self,
+        request: _placer_pb2.AcquireBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.ListResponse, _abc.Awaitable[_placer_pb2.ListResponse]]:
+        """Plans the requests together; each is granted or not by itself. If any is bad input, none is made."""
 
     @_abc_1.abstractmethod
     def Wait(

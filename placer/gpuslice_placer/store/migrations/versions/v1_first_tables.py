@@ -22,7 +22,7 @@ def upgrade() -> None:
         sa.Column("name", sa.Text, nullable=False, index=True),
         sa.Column("user", sa.Text, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
-        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False, index=True),
         sa.Column("ended_at", sa.Double, index=True),
         sa.Column("record", sa.Text, nullable=False),
     )

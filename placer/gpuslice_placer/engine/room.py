@@ -1,0 +1,104 @@
+"""How many slots of one shape the hosts have room for."""
+
+from itertools import count
+
+import numpy as np
+
+from gpuslice_placer.engine import fit, mig
+from gpuslice_placer.engine.cluster import Gpu
+from gpuslice_placer.engine.links import best_set, positions
+from gpuslice_placer.engine.need import Ask, Need
+from gpuslice_placer.engine.table import Array, Table
+from gpuslice_placer.engine.why import Why
+from gpuslice_shared.fields import Mode
+
+
+def _copies(gpu: Gpu, need: Need, mode: Mode) -> int:
+    devices = fit.offers(gpu, need, mode)
+    if isinstance(devices, Why):
+        return 0
+    if mode == "mig":
+        return mig.copies(gpu, need)
+    compute = (100 - sum(device.compute or 0 for device in gpu.devices)) // need.compute if need.compute else 2**31
+    return min(gpu.free_mib // devices[0].memory_mib, fit.MAX_MPS_CLIENTS - len(gpu.devices), compute)
+
+
+def _devices(table: Table, need: Need) -> Array:
+    """How many of the need's devices each GPU could add."""
+    size = table.sizes(need)[table.kind]
+    copies = (table.whole_mib >= size) * ("exclusive" in need.modes) + 0
+    if "timeslice" in need.modes:
+        copies = np.maximum(copies, table.share_mib // np.maximum(size, 1))
+    if modes := [mode for mode in need.modes if mode in ("mps", "mig")]:
+        ask = lambda gpu: max(_copies(gpu, need, mode) for mode in modes)  # noqa: E731
+        copies = np.maximum(copies, table.per_gpu(table.every, table.carvable, ask, 0))
+    return np.asarray(copies)
+
+
+def room(table: Table, need: Need, *, mind_links: bool = False) -> Array:
+    """By host. Unless it minds links, the count is exact or too high."""
+    table.sync()
+    most = table.slots_left * (table.open & (table.unnamed(need) == 0))
+    for free, needed in ((table.millicores, need.millicores), (table.memory_mib, need.host_memory_mib)):
+        most = np.minimum(most, free // needed) if needed else most
+    if not need.gpus:
+        return np.asarray(most)
+    copies = _devices(table, need)
+    if mind_links and need.link != "any" and need.gpus > 1:
+        return np.array(
+            [_linked(table, row, copies[row].tolist(), need, int(most[row])) for row in range(len(most))], int
+        )
+    # A slot takes each GPU once, so the roomiest GPUs can be used only as often as there are slots.
+    rest = np.cumsum(np.sort(copies, 1), 1)[:, ::-1]
+    for spared in range(need.gpus):
+        most = np.minimum(most, rest[:, spared] // (need.gpus - spared) if spared < rest.shape[1] else 0)
+    return np.asarray(most)
+
+
+def _linked(table: Table, row: int, copies: list[int], need: Need, most: int) -> int:
+    for slots in count():
+        free = sum(1 << position for position, left in enumerate(copies) if left > 0)
+        chosen = best_set(table.hosts[row].topology, free, need.gpus, need.link) if slots < most else None
+        if chosen is None:
+            break
+        for position in positions(chosen):
+            copies[position] -= 1
+    return slots
+
+
+def capacity(table: Table, need: Need) -> dict[str, int]:
+    counts = room(table, need, mind_links=True).tolist()
+    return {host.name: slots for host, slots in zip(table.hosts, counts, strict=True) if slots}
+
+
+def possible_groups(table: Table, ask: Ask) -> list[Array | None]:
+    """The sets of hosts that might hold the gang, the tightest first; None is all hosts. Others certainly cannot."""
+    rooms = {need: room(table, need) for need in ask.counts}
+    together = table.groups(ask.together) if ask.together else np.zeros(len(table.hosts), np.int64)
+    apart = table.groups(ask.spread) if ask.spread else np.zeros(len(table.hosts), np.int64)
+    labelled, groups = (together >= 0) & (apart >= 0), int(together.max(initial=0)) + 1
+
+    def places(slots: Array) -> Array:
+        rows = np.flatnonzero(labelled & (slots > 0))
+        if ask.spread:
+            rows = rows[np.unique(together[rows] * len(apart) + apart[rows], return_index=True)[1]]
+        return np.bincount(together[rows], None if ask.spread else slots[rows], groups)
+
+    anyone = places(sum(rooms.values(), np.zeros(len(apart), np.int64)))
+    enough = anyone >= len(ask.members)
+    for need, members in ask.counts.items():
+        enough &= places(rooms[need]) >= members
+    ranked = sorted(np.flatnonzero(enough).tolist(), key=lambda group: anyone[group])
+    return [labelled & (together == group) if ask.together or ask.spread else None for group in ranked]
+
+
+def least_mib(table: Table, need: Need) -> int:
+    """The least GPU memory that one of the need's devices can take, anywhere."""
+    if not need.gpus:
+        return 0
+    size = table.sizes(need)[table.kind]
+    sizes = [size[table.share_mib >= size]] if "timeslice" in need.modes else []
+    rest = table.carvable & (table.share_mib < size) if sizes else table.carvable
+    sizes.append(table.per_gpu(table.every, rest, lambda gpu: fit.least_mib(gpu, need), 0).ravel())
+    every = np.concatenate(sizes)
+    return int(every[every > 0].min()) if every.any() else 0

@@ -1,0 +1,174 @@
+"""The fleet as arrays, a row for each host and a column for each GPU, so that ranking can look at all of it at once.
+
+The arrays only mirror the hosts: what they say of a GPU comes from the rules in `fit`.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuslice_placer.engine import fit
+from gpuslice_placer.engine.cluster import Gpu, Host
+from gpuslice_placer.engine.links import island_loss
+from gpuslice_placer.engine.need import Need
+from gpuslice_placer.engine.why import Why
+from gpuslice_shared.wire import MAX_SLOTS_PER_HOST, Profile
+
+Array = NDArray[Any]
+CELLS = 1000  # values are tabled by thousandths of a GPU
+_ANY_SHARE, _ANY_WHOLE = Need(1, ("timeslice",), 1), Need(1, ("exclusive",))
+_MOST_MASKS = 256
+_NEVER = 2**40
+
+
+class Kind(NamedTuple):
+    """GPUs that requests cannot tell apart."""
+
+    words: frozenset[str]
+    usable_mib: int
+    profiles: tuple[Profile, ...]
+
+
+class Table:
+    def __init__(self, hosts: Mapping[str, Host]) -> None:
+        self._source = hosts
+        self.kinds = [Kind(frozenset(), 0, ())]  # the first stands for no GPU; kinds keep their number for good
+        self._kind_numbers: dict[Kind, int] = {}
+        self.layout = 0  # rises whenever the rows are dealt anew
+        self.clock = 0
+        self._dirty: set[str] = set()
+        self._masks: dict[Hashable, Array] = {}
+        self.hosts: list[Host] = []
+        self.rows: dict[str, int] = {}
+        self._stale = True
+
+    def mark(self, name: str) -> None:
+        self._dirty.add(name)
+
+    def sync(self) -> None:
+        if not (self._dirty or self._stale):
+            return
+        self.clock += 1
+        if self._stale or any(self._reshaped(name) for name in self._dirty):
+            self._deal()
+        for name in self._dirty:
+            row = self.rows[name]
+            self.hosts[row] = self._source[name]
+            self._fill(row, self.hosts[row])
+        self._dirty.clear()
+
+    def unnamed(self, need: Need) -> Array:
+        """For each host, why the need's `hosts` or `labels` rule it out, or 0."""
+        return self._per_host((need.hosts, need.labels), lambda: [fit.unnamed(host, need) or 0 for host in self.hosts])
+
+    def groups(self, label: str) -> Array:
+        """For each host, a number for its value of the label; -1 if it has none."""
+
+        def number() -> list[int]:
+            numbers: dict[str | None, int] = {None: -1}
+            return [numbers.setdefault(host.label(label), len(numbers) - 1) for host in self.hosts]
+
+        return self._per_host(label, number)
+
+    def per_gpu(
+        self, rows: Array, where: Array, ask: Callable[[Gpu], Any], default: Any, keys: Array | None = None
+    ) -> Array:
+        """An answer for each GPU that `where` marks in those rows. It asks once for all GPUs that are alike."""
+        at_rows, at_columns = np.nonzero(where)
+        result = np.empty((*where.shape, *np.shape(default)), np.asarray(default).dtype)
+        result[...] = default
+        if len(at_rows):
+            keys = self.signature[rows] if keys is None else keys
+            _, first, alike = np.unique(keys[at_rows, at_columns], return_index=True, return_inverse=True)
+            samples = zip(rows[at_rows[first]].tolist(), at_columns[first].tolist(), strict=True)
+            result[at_rows, at_columns] = np.array([ask(self.hosts[row].gpus[column]) for row, column in samples])[
+                alike
+            ]
+        return result
+
+    def sizes(self, need: Need) -> Array:
+        """For each kind, the MiB of the need's device; more than any GPU has if the model is wrong."""
+        sizes = [need.mib_on(kind.usable_mib) if need.takes(kind.words) else _NEVER for kind in self.kinds[1:]]
+        return np.array([_NEVER, *sizes])
+
+    def kind_of(self, gpu: Gpu) -> int:
+        return int(self.kind[self.rows[gpu.host.name], gpu.position])
+
+    def signatures(self, host: Host) -> list[int]:
+        return self._signatures[self.rows[host.name]]
+
+    def _per_host(self, key: Hashable, values: Callable[[], list[int]]) -> Array:
+        if key not in self._masks:
+            if len(self._masks) >= _MOST_MASKS:
+                self._masks.clear()
+            self._masks[key] = np.array(values(), np.int64)
+        return self._masks[key]
+
+    def _reshaped(self, name: str) -> bool:
+        host = self._source.get(name)
+        if host is None or name not in self.rows:
+            return True
+        old = self.hosts[self.rows[name]]
+        return host is not old and (host.inventory is not old.inventory or host.record.found != old.record.found)
+
+    def _deal(self) -> None:
+        self.hosts = list(self._source.values())
+        self.rows = {host.name: row for row, host in enumerate(self.hosts)}
+        self._stale, self._dirty, self._masks = False, set(self.rows), {}
+        self.layout += 1
+        self.every = np.arange(len(self.hosts))
+        shape = (len(self.hosts), max([1, *(len(host.gpus) for host in self.hosts)]))
+        self.count = np.array([len(host.gpus) for host in self.hosts], np.int64)
+        self.linked = any(len(host.topology.levels) > 1 or host.topology.has_nvlink for host in self.hosts)
+        self.linked |= len({host.topology.levels[0] for host in self.hosts if host.topology.levels}) > 1
+        self.stamp, self.closed, self.slots_left, self.millicores, self.memory_mib = np.zeros((5, shape[0]), np.int64)
+        self.idle, self.most_share_mib = np.zeros((2, shape[0]), np.int64)
+        self.open = np.zeros(shape[0], bool)
+        self.island_loss = np.zeros(shape[0])  # from taking one idle GPU
+        self.kind, self.signature, self.hardware, self.free_mib, self.cell = np.zeros((5, *shape), np.int64)
+        # MiB that a time-slice share could have, and that a whole grant would; -1 where there can be none.
+        self.share_mib, self.whole_mib = np.full((2, *shape), -1, np.int64)
+        self.mig_enabled, self.carvable = np.zeros((2, *shape), bool)
+        self._signatures: list[list[int]] = [[0] * len(host.gpus) for host in self.hosts]
+        self._idle_masks = [0] * len(self.hosts)
+        for row, host in enumerate(self.hosts):
+            for gpu in host.gpus:
+                self.kind[row, gpu.position] = self._number(gpu)
+
+    def _number(self, gpu: Gpu) -> int:
+        kind = Kind(gpu.words, gpu.usable_mib, gpu.info.profiles)
+        number = self._kind_numbers.setdefault(kind, len(self.kinds))
+        if number == len(self.kinds):
+            self.kinds.append(kind)
+        return number
+
+    def _fill(self, row: int, host: Host) -> None:
+        self.stamp[row] = self.clock
+        closed, slots_left = fit.closed(host), max(0, MAX_SLOTS_PER_HOST - len(host.slots))
+        self.closed[row], self.slots_left[row], self.open[row] = closed or 0, slots_left, slots_left and not closed
+        self.millicores[row], self.memory_mib[row] = max(0, host.free_millicores), max(0, host.free_memory_mib)
+        signatures, idle = self._signatures[row], self._idle_masks[row]
+        for column, gpu in enumerate(host.gpus):
+            if signatures[column] != (signature := gpu.signature()):
+                signatures[column] = self.signature[row, column] = signature
+                idle = idle & ~(1 << column) | self._fill_gpu((row, column), gpu) << column
+        self.most_share_mib[row] = max(self.share_mib[row].tolist())
+        if idle != self._idle_masks[row]:
+            self._idle_masks[row], self.idle[row] = idle, idle.bit_count()
+            self.island_loss[row] = island_loss(host.topology, idle, 1, "any")
+
+    def _fill_gpu(self, at: tuple[int, int], gpu: Gpu) -> bool:
+        mode, free = gpu.mode, gpu.free_mib
+        whole = mode is None and not isinstance(fit.offers(gpu, _ANY_WHOLE, "exclusive"), Why)
+        shared = mode != "exclusive" and not isinstance(fit.offers(gpu, _ANY_SHARE, "timeslice"), Why)
+        self.free_mib[at], self.hardware[at], self.mig_enabled[at] = free, gpu.hardware, gpu.mig_enabled
+        self.share_mib[at], self.whole_mib[at] = free if shared else -1, free if whole else -1
+        self.carvable[at] = mode in (None, "mps", "mig")
+        self.cell[at] = self.kind[at] * (CELLS + 1) + (0 if fit.unwell(gpu) else cell(free, gpu.usable_mib))
+        return whole
+
+
+def cell(mib: int, usable_mib: int) -> int:
+    return min(CELLS, mib * CELLS // usable_mib) if usable_mib else 0

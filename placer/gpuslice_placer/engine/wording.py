@@ -1,0 +1,119 @@
+"""The sentences of an explanation."""
+
+from gpuslice_placer.engine.cluster import Gpu, Host
+from gpuslice_placer.engine.links import link_name
+from gpuslice_placer.engine.need import Need
+from gpuslice_placer.engine.records import Slot
+from gpuslice_placer.engine.survey import Miss, Survey
+from gpuslice_placer.engine.why import PHRASES, Why
+from gpuslice_shared.units import counted, format_size
+
+_POLICIES = {
+    "fragmentation": "it costs least of the room that requests like the recent ones can use",
+    "best-fit": "it is the tightest fit",
+    "spread": "it has the most room",
+}
+
+
+def unlinked(need: Need) -> str:
+    return f"No free set of {need.gpus} GPUs {'is joined by NVLink' if need.link == 'nvlink' else 'shares a NUMA node'}"
+
+
+def unmatched(need: Need, seen: Survey, hosts: list[Host]) -> str:
+    if not hosts:
+        return "No host has joined the fleet yet"
+    facts, why = f"No host could hold {need} even if empty", seen.nearest.why if seen.nearest else None
+    if why == Why.MODEL:
+        models = sorted({gpu.info.model for host in hosts for gpu in host.gpus})
+        return f"{facts}: no GPU is of that model; the fleet has {', '.join(models[:8])}"
+    if need.hosts and need.hosts.isdisjoint(host.name for host in hosts):
+        return f"No host is named {' or '.join(sorted(need.hosts)[:3])}"
+    if why == Why.LABELS:
+        return f"No {'named ' * bool(need.hosts)}host has the labels {', '.join(map('='.join, need.labels))}"
+    return f"{facts}: {_nearest(seen, need)}"
+
+
+def shortfall(need: Need, seen: Survey) -> str:
+    facts = f"No room for {need}: "
+    if not (need.gpus and seen.least_mib):
+        return facts + _nearest(seen, need)
+    if need.whole:
+        facts += f"{counted(seen.idle, 'matching GPU')} {'is' if seen.idle == 1 else 'are'} idle"
+        facts += f", at most {seen.most_fitting} usable on one host" if seen.idle else ""
+    else:
+        facts += f"{format_size(seen.free_mib)} is free in total, at most {format_size(seen.most_free_mib)} on one GPU"
+    return facts + obstacle(need, seen)
+
+
+def obstacle(need: Need, seen: Survey) -> str:
+    """The figures say enough of GPUs that are simply full; anything else in the way is named."""
+    for miss in reversed(seen.misses):
+        if miss.why >= Why.HOST_DOWN and (
+            miss.why not in (Why.MEMORY, Why.IN_USE, Why.TOO_FEW) or _outsiders(miss.gpu)
+        ):
+            return f" ({describe(miss, need)})"
+    return ""
+
+
+def _nearest(seen: Survey, need: Need) -> str:
+    return f"the nearest miss is {describe(seen.nearest, need)}" if seen.nearest else "the fleet has no GPU"
+
+
+def _outsiders(gpu: Gpu | None) -> str:
+    processes = gpu.status.processes if gpu and gpu.status else ()
+    outside = sorted((p for p in processes if not p.slot and p.kind == "compute"), key=lambda p: -(p.memory_mib or 0))
+    return ", ".join(
+        f"pid {p.pid} of {p.user or 'an unknown user'}"
+        + (f" holds {format_size(p.memory_mib)}" if p.memory_mib else "")
+        for p in outside[:3]
+    )
+
+
+def describe(miss: Miss, need: Need) -> str:
+    why, host, gpu = miss
+    place = host.name if gpu is None else f"GPU {gpu.info.index} of {host.name}"
+    phrase = PHRASES[why] if gpu else PHRASES[why].removeprefix("on ")
+    details = {
+        Why.CPUS: f"{max(0, host.free_millicores) / 1000:g} of the {need.millicores / 1000:g} asked for",
+        Why.HOST_MEMORY: f"{format_size(max(0, host.free_memory_mib))} of {format_size(need.host_memory_mib)}",
+    }
+    if gpu:
+        outsiders = _outsiders(gpu)
+        profiles = dict.fromkeys([p.name for p in gpu.info.profiles] + [i.profile for i in gpu.found])
+        details |= {
+            Why.MODEL: gpu.info.model,
+            Why.UNSUPPORTED: f"it offers {', '.join(gpu.info.modes) or 'no mode'}",
+            Why.NO_PROFILE: f"it has {', '.join(profiles)}",
+            Why.TOO_SMALL: f"{format_size(gpu.usable_mib)} usable",
+            Why.OUT_OF_SERVICE: gpu.problem or host.disowned.get(gpu.uuid, ""),
+            Why.BACKED_OFF: host.backed_off.get(gpu.uuid, ""),
+            Why.OTHER_MODE: gpu.mode or "",
+            Why.OUTSIDERS: outsiders,
+            Why.MEMORY: format_size(gpu.free_mib) + (f", and outside any slot {outsiders}" if outsiders else ""),
+        }
+    return f"{place}, {phrase}" + (f": {details[why]}" if details.get(why) else "")
+
+
+def why_there(slot: Slot, need: Need, host: Host | None) -> str:
+    why, devices = slot.rationale, slot.devices
+    place = f"GPU {','.join(str(device.index) for device in devices)} of {slot.host}" if devices else slot.host
+    if why is None:
+        return f"{place}: its agent had it when the placer learned of it."
+    if why.policy == "joint":
+        parts = ["it was planned with other slots, so that they fit together"]
+    elif why.hosts == 1:
+        parts = ["this was the only host with room"]
+    else:
+        parts = [f"of {why.hosts:,} hosts with room, {_POLICIES.get(why.policy, why.policy)}"]
+    if devices and devices[0].isolation != need.modes[0]:
+        parts.append(f"it got {devices[0].isolation} because {need.modes[0]} fitted nowhere")
+    if len(devices) == 1 and devices[0].isolation != "exclusive":
+        parts.append(
+            f"the GPU was {'already in that mode' if why.shared else 'idle'}, with {format_size(why.free_mib)} free"
+        )
+    if devices and (spot := devices[0].placement) and why.policy != "joint":
+        parts.append(f"{spot.profile} at {spot.start} keeps the most other placements open")
+    if len(devices) > 1 and host and all(device.gpu in host.by_uuid for device in devices):
+        level = host.topology.weakest(sum(1 << host.by_uuid[device.gpu].position for device in devices))
+        parts.append(f"the weakest link among them is {link_name(level)}")
+    return f"{place}: {'; '.join(parts)}."

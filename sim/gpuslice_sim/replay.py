@@ -1,0 +1,190 @@
+"""`gpuslice replay`: the live placer's engine, on a virtual clock."""
+
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal, Self
+
+import click
+from pydantic import Field, model_validator
+
+from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.grants import Order
+from gpuslice_placer.engine.records import Grant
+from gpuslice_placer.views import grant_view
+from gpuslice_shared import files
+from gpuslice_shared.accounts import user_name
+from gpuslice_shared.errors import BadInput, Error, NotFound
+from gpuslice_shared.fields import AnyCase, KeyProblem, Name, Policy, Written
+from gpuslice_shared.request import MAX_BATCH, Request
+from gpuslice_sim.fleet import Fleet
+from gpuslice_sim.offline import OfflineFleet
+from gpuslice_sim.summary import Summary
+
+_ARGUMENTS = {"acquire": "requests", "release": "name", "renew": "name", "host_down": "host", "host_up": "host"}
+
+
+class Event(Written):
+    op: Annotated[Literal["acquire", "release", "renew", "host_down", "host_up", "tick", "show"], AnyCase]
+    at: Annotated[float, Field(ge=0, le=10**12)] | None = None
+    requests: Annotated[tuple[Request, ...], Field(max_length=MAX_BATCH)] | None = None
+    name: Name | None = None
+    host: Name | None = None
+    member: Annotated[int, Field(ge=0)] | None = None
+    dry_run: bool | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        argument = _ARGUMENTS.get(self.op)
+        if argument and argument not in self.model_fields_set:
+            raise KeyProblem(argument, f"is required for {self.op}")
+        for key in self.model_fields_set - {
+            "op",
+            "at",
+            argument,
+            {"acquire": "dry_run", "release": "member"}.get(self.op),
+        }:
+            raise KeyProblem(key, f"does not go with {self.op}")
+        return self
+
+
+class Replay:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = OfflineFleet(fleet)
+        self.engine = self._fleet.engine
+        self.summary = Summary(self.engine)
+        self._user = user_name(os.geteuid())
+        self._ended: dict[str, Grant] = {}
+        self._unreported: dict[str, tuple[Grant | None, Grant]] = {}
+
+    def answer(self, line: bytes) -> dict[str, Any]:
+        try:
+            try:
+                event = Event.parse(json.loads(line, object_pairs_hook=_no_doubled_keys))
+            except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+                raise BadInput(f"the line is not JSON: {error}") from None
+            grants = self.apply(event)
+        except Error as error:
+            self.summary.errors += 1
+            return {"error": str(error)}
+        return {"grants": [grant_view(self.engine.state, grant) for grant in grants]}
+
+    def apply(self, event: Event) -> list[Grant]:
+        """The grants that the event names, and those that changed, as they stand once all has settled."""
+        engine = self.engine
+        orders = [Order(request, request.user or self._user) for request in event.requests or ()]
+        self._check(event, orders)
+        if event.at is not None:
+            while (due := engine.timers.next_due()) is not None and due < event.at:
+                self._advance(max(due, engine.now))
+            self._advance(event.at)
+        named = self._act(event, orders)
+        self._settle()
+        changed, self._unreported = self._unreported, {}
+        if event.op == "show":
+            return [
+                engine.current(grant) for grant in sorted(engine.state.grants.values(), key=lambda grant: grant.number)
+            ]
+        grants = [
+            changed.pop(grant.id)[1] if grant.id in changed else engine.state.grants.get(grant.id, grant)
+            for grant in named
+        ]
+        others = [new for old, new in changed.values() if old is None or _shown(old) != _shown(new)]
+        # Those that ended come first, so that a reader who keeps grants by name is left with the newest.
+        older = [grant for grant in others if any(grant.name == each.name for each in grants)]
+        return [
+            grant if not grant.id else engine.current(grant)
+            for grant in (*older, *grants, *(g for g in others if g not in older))
+        ]
+
+    def learn(self) -> None:
+        """On the virtual clock, learning takes no time."""
+        while self.engine.learner.step():
+            pass
+
+    def _check(self, event: Event, orders: list[Order]) -> None:
+        """Before the clock moves, since a bad line must change nothing."""
+        engine = self.engine
+        if event.at is not None and event.at < engine.now:
+            raise BadInput(f"at: {event.at:g} is before {engine.now:g}, and time never falls")
+        if event.host:
+            hosts.host_named(engine, event.host)
+        if event.name and not (grant := engine.state.find(event.name) or self._ended.get(event.name)):
+            raise NotFound(f"name: no grant is named {event.name!r}")
+        if event.name and event.member is not None and grant and grant.live:
+            engine.check_member(grant, event.member)
+        live = (engine.state.names.get(order.request.name or "") for order in orders)
+        ending = {g.name for g in live if g and (due := engine.timers.due(g)) and due[0] <= (event.at or 0)}
+        engine.check_names(orders, ending)
+
+    def _act(self, event: Event, orders: list[Order]) -> list[Grant]:
+        engine = self.engine
+        if event.op == "acquire":
+            return engine.acquire(orders, dry_run=bool(event.dry_run))
+        if event.host:
+            (hosts.mark_up if event.op == "host_up" else hosts.mark_down)(engine, engine.state.hosts[event.host])
+        if not event.name:
+            return []
+        grant = engine.state.find(event.name)
+        if grant is None:
+            return [self._ended[event.name]]
+        if event.op == "renew":
+            engine.renew(grant)
+            return [grant]
+        return [engine.end(grant, "released") if event.member is None else engine.finish(grant, event.member)]
+
+    def _advance(self, now: float) -> None:
+        self.summary.advance(now)
+        self.engine.advance(now)
+        self._settle()
+
+    def _settle(self) -> None:
+        for grant_id, (old, new) in self._fleet.settle().items():
+            self._unreported[grant_id] = self._unreported.get(grant_id, (old,))[0], new
+            self.summary.count(old, new)
+            if not new.live:
+                self._ended[new.name] = new
+
+
+def _shown(grant: Grant) -> tuple[object, ...]:
+    return grant.state, grant.slots, grant.preemptions
+
+
+def _no_doubled_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) != len(pairs):
+        raise BadInput(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]}: is given twice")
+    return found
+
+
+def _with_progress(events: BinaryIO, size: int) -> Iterator[bytes]:
+    with click.progressbar(length=size, label="Replaying", file=sys.stderr, update_min_steps=size // 200 + 1) as bar:
+        for line in events:
+            yield line
+            bar.update(len(line))
+
+
+def main(fleet_path: Path, events: BinaryIO, policy: Policy | None, *, quiet: bool) -> int:
+    """Returns the count of bad lines."""
+    fleet = files.load(Fleet, fleet_path)
+    replay = Replay(fleet.model_copy(update={"policy": policy}) if policy else fleet)
+    size = os.fstat(events.fileno()).st_size if events.seekable() else 0
+    # The bar would be torn by answers on the same terminal.
+    lines = (
+        _with_progress(events, size) if size and sys.stderr.isatty() and (quiet or not sys.stdout.isatty()) else events
+    )
+    for number, line in enumerate(lines, 1):
+        if line.removeprefix(b"\xef\xbb\xbf").strip():
+            answer = replay.answer(line)
+            if not quiet:
+                sys.stdout.write(json.dumps(answer) + "\n")
+                sys.stdout.flush()
+            elif "error" in answer:
+                click.echo(f"gpuslice: line {number}: {answer['error']}", err=True)
+            replay.learn()
+    if quiet or size:
+        click.echo(replay.summary, err=not quiet)
+    return replay.summary.errors

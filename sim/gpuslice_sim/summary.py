@@ -1,0 +1,58 @@
+"""What came of a replay."""
+
+from collections import Counter
+
+import numpy as np
+
+from gpuslice_placer.engine.grants import Engine
+from gpuslice_placer.engine.records import Grant
+from gpuslice_shared.units import counted, format_duration
+
+
+class Summary:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._gpus = sum(len(host.gpus) for host in engine.state.hosts.values())
+        self.errors = 0
+        self._outcomes = Counter[str]()
+        self._waits: list[float] = []
+        self._allocated = self._peak = self._gpu_seconds = 0.0
+
+    def advance(self, now: float) -> None:
+        self._gpu_seconds += self._allocated * (now - self._engine.now)
+
+    def count(self, old: Grant | None, new: Grant) -> None:
+        self._allocated += self._share(new) - (self._share(old) if old else 0)
+        self._peak = max(self._peak, self._allocated)
+        if new.started_at is not None and (old is None or old.started_at is None):
+            self._waits.append(new.started_at - new.created_at)
+        if not new.live:
+            self._outcomes[f"refused ({new.reason.code})" if new.state == "refused" and new.reason else new.state] += 1
+
+    def _share(self, grant: Grant) -> float:
+        """In GPUs; a MIG instance by its memory slices."""
+        share = 0.0
+        for slot in grant.slots:
+            for device in slot.devices if slot.state != "ended" else ():
+                gpu = self._engine.state.hosts[slot.host].by_uuid[device.gpu]
+                share += device.placement.size / gpu.slices if device.placement else device.memory_mib / gpu.usable_mib
+        return share
+
+    def __str__(self) -> str:
+        now, percent = self._engine.now, 100 / max(1, self._gpus)
+        outcomes = Counter[str](grant.state for grant in self._engine.state.grants.values()) + self._outcomes
+        listed = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
+        mean = f", {self._gpu_seconds / now * percent:.2f}% on average over {format_duration(now)}" if now else ""
+        lines = [
+            counted(outcomes.total(), "request") + (f": {listed}" if listed else ""),
+            f"{counted(self._gpus, 'GPU')}: {abs(self._allocated) * percent:.2f}% allocated at the end, "
+            f"{self._peak * percent:.2f}% at most{mean}",
+        ]
+        if any(self._waits):
+            waits = np.mean(self._waits), np.percentile(self._waits, 99)
+            lines.append(
+                "Waits of those that started: mean {}, p99 {}".format(*(format_duration(float(wait)) for wait in waits))
+            )
+        if self.errors:
+            lines.append(f"{counted(self.errors, 'bad line')} changed nothing")
+        return "\n".join(lines)
