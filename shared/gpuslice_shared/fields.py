@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -43,6 +44,7 @@ def _listed(value: object) -> object:
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
 
+@lru_cache(maxsize=1024)
 def millicores(cpus: float) -> int:
     return int(Decimal(repr(cpus)) * 1000 + Decimal("0.999999"))
 

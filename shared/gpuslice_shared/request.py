@@ -48,7 +48,7 @@ class Role(Written):
     cpus: Cpus = 0
     host_memory: Size = 0
     models: Annotated[Many[Name], Field(max_length=64)] = ()
-    labels: Labels = {}
+    labels: Labels = Field(default_factory=dict)
     hosts: Annotated[Many[HostName], Field(max_length=4096)] = ()
     link: Annotated[Link, AnyCase] = "any"
 
@@ -70,7 +70,7 @@ class Role(Written):
 
 class Request(Role):
     name: Name | None = None
-    tags: Labels = {}
+    tags: Labels = Field(default_factory=dict)
     roles: Annotated[dict[Name, Annotated[Role, _MayBeEmpty]], Field(min_length=1, max_length=256)] | None = None
     spread: Name | None = None
     together: Name | None = None

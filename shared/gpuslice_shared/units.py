@@ -2,6 +2,7 @@
 
 import re
 from decimal import ROUND_CEILING, Decimal
+from functools import lru_cache
 
 from gpuslice_shared.errors import BadInput
 
@@ -16,7 +17,11 @@ _SECONDS_PER = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 def parse_size(value: object) -> int:
     """MiB, rounded up so that nobody gets less than they asked for."""
-    text = str(value).strip()
+    return _parse_size(str(value).strip())
+
+
+@lru_cache(maxsize=1024)
+def _parse_size(text: str) -> int:
     if text == "0":
         return 0
     match = _SIZE.fullmatch(text)

@@ -1,5 +1,6 @@
 """`gpuslice replay`: the live placer's engine, on a virtual clock."""
 
+import gc
 import json
 import os
 import sys
@@ -63,7 +64,7 @@ class Replay:
     def answer(self, line: bytes) -> dict[str, Any]:
         try:
             try:
-                event = Event.parse(json.loads(line, object_pairs_hook=_no_doubled_keys))
+                event = Event.parse(_DECODER.decode(line.decode("utf-8-sig")))
             except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
                 raise BadInput(f"the line is not JSON: {error}") from None
             grants = self.apply(event)
@@ -101,7 +102,8 @@ class Replay:
         ]
 
     def learn(self) -> None:
-        """On the virtual clock, learning takes no time."""
+        """Between lines, while the reader is busy with the answer. On the virtual clock it takes no time."""
+        self.engine.state.table.sync()
         while self.engine.learner.step():
             pass
 
@@ -160,6 +162,9 @@ def _no_doubled_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+_DECODER = json.JSONDecoder(object_pairs_hook=_no_doubled_keys)
+
+
 def _with_progress(events: BinaryIO, size: int) -> Iterator[bytes]:
     with click.progressbar(length=size, label="Replaying", file=sys.stderr, update_min_steps=size // 200 + 1) as bar:
         for line in events:
@@ -171,6 +176,8 @@ def main(fleet_path: Path, events: BinaryIO, policy: Policy | None, *, quiet: bo
     """Returns the count of bad lines."""
     fleet = files.load(Fleet, fleet_path)
     replay = Replay(fleet.model_copy(update={"policy": policy}) if policy else fleet)
+    gc.freeze()  # the fleet stays, so the collector need not walk it again and again
+    gc.set_threshold(20_000)
     size = os.fstat(events.fileno()).st_size if events.seekable() else 0
     # The bar would be torn by answers on the same terminal.
     lines = (

@@ -1,14 +1,13 @@
 """A grant's life, from the request to its end."""
 
 from collections.abc import Container, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from gpuslice_placer.engine.explain import Explainer
 from gpuslice_placer.engine.learning import Learner
 from gpuslice_placer.engine.need import Ask, ask_of
 from gpuslice_placer.engine.plan import Planner, fixed_prices
-from gpuslice_placer.engine.records import EndState, Grant, Reason, Slot
+from gpuslice_placer.engine.records import EndState, Grant, Reason, Slot, replace
 from gpuslice_placer.engine.search import Plan
 from gpuslice_placer.engine.state import Changes, State
 from gpuslice_placer.engine.timers import Timers

@@ -1,10 +1,8 @@
 """What agents report, and what admins do to hosts."""
 
-from dataclasses import replace
-
 from gpuslice_placer.engine.cluster import Host
 from gpuslice_placer.engine.grants import Engine
-from gpuslice_placer.engine.records import Device, Grant, HostRecord, Reason, Slot
+from gpuslice_placer.engine.records import Device, Grant, HostRecord, Reason, Slot, replace
 from gpuslice_shared.errors import Blocked, NotFound
 from gpuslice_shared.request import Request
 from gpuslice_shared.wire import Inventory, Report, SlotSpec, SlotStatus

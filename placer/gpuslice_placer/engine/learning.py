@@ -69,11 +69,12 @@ class Learner:
         self._departures = self._observed = 0
         self._due = 1
         self._work: Iterator[None] | None = None
-        self._prices = unlearned(table.kinds, "fragmentation")
+        self._prices, self._range = unlearned(table.kinds, "fragmentation"), table.range
 
     @property
     def prices(self) -> Prices:
-        if len(self._prices.scale) != len(self._table.kinds):  # new hardware has joined
+        if self._range != self._table.range:  # new hardware has joined
+            self._range = self._table.range
             self._prices, self._work = unlearned(self._table.kinds, "fragmentation"), None
             self._due = max(1, self._observed)
         return self._prices
@@ -145,7 +146,7 @@ class Learner:
             cost[kind] = np.where(demand.shared, solved[key][np.minimum(CELLS, demand.cells[kind])], cost[kind])
         yield
         table.sync()
-        if len(table.kinds) == len(fleet):
+        if table.range == self._range:
             self._prices = _host_terms(replace(old, values=values), demand, cost, fleet, table, weights)
 
 
@@ -224,12 +225,18 @@ def _large_shapes(
     holds &= (table.memory_mib[rows, None] >= memory_mib) & demand.allowed[:, shapes][table.kind[rows, 0]]
     price = weight * np.minimum(2, share[shapes] * free / (table.idle[rows] @ holds + gpus))
     kept = np.argsort(-price, kind="stable")[:_MOST_LARGE_SHAPES]
-    return LargeShapes(gpus[kept], millicores[kept], memory_mib[kept], (price * demand.allowed[:, shapes])[:, kept])
+    cpus, memory = np.unique(millicores[kept]), np.unique(memory_mib[kept])
+    idle = np.arange(table.kind.shape[1] + 1)
+    steps = np.zeros((len(table.kinds), len(idle), len(cpus) + 1, len(memory) + 1))
+    for at in kept:
+        needs = gpus[at], cpus.searchsorted(millicores[at]) + 1, memory.searchsorted(memory_mib[at]) + 1
+        steps[:, *needs] += price[at] * demand.allowed[:, shapes[at]]
+    return LargeShapes(cpus, memory, steps.cumsum(1).cumsum(2).cumsum(3) * idle[:, None, None])
 
 
 def _emptiness(gpus: Array, share: Array, widest: int) -> Array:
     """A host that is nearly empty is worth leaving alone, so that it can empty for a large slot."""
-    size = max(65, widest + 1)  # room for wider hosts that join before the next round
+    size = widest + 1
     demand, idle = np.bincount(gpus, share, size), np.arange(size)
     progress = idle * np.minimum(1, idle / np.maximum(1, idle[:, None]))  # by the shape's GPUs and the idle ones
     return np.asarray(np.cumsum(demand[:, None] * progress, 0) + _WHOLE_HOST_PRIOR * progress)

@@ -36,11 +36,12 @@ class Need(NamedTuple):
         return self.modes == ("exclusive",)
 
     def takes(self, model: frozenset[str]) -> bool:
-        return not self.models or any(wanted <= model for wanted in self.models)
+        return not self.models or any(map(model.issuperset, self.models))
 
-    def shape(self, mode: Mode) -> "Need":
+    def shape(self, mode: Mode, *, keep_models: bool) -> "Need":
         """The need in one mode, without what does not bear on a host's cost."""
-        return Need(self.gpus, (mode,), *self[2:10], (), _NO_HOSTS, self.link, self.user if mode == "mps" else "")
+        models, user = self.models if keep_models else (), self.user if mode == "mps" else ""
+        return Need(self.gpus, (mode,), *self[2:9], models, (), _NO_HOSTS, self.link, user)
 
     def mib_on(self, usable_mib: int) -> int:
         return max(1, usable_mib * self.billionths // BILLION) if self.billionths else self.memory_mib
@@ -127,7 +128,7 @@ def need_of(request: Role, user: str) -> Need:
         gpus=request.gpus,
         modes=_modes(request),
         memory_mib=request.memory or 0,
-        billionths=max(1, int(Decimal(repr(request.fraction)) * BILLION)) if request.fraction else 0,
+        billionths=_billionths(request.fraction) if request.fraction else 0,
         mig_profile=request.mig_profile,
         compute=request.compute,
         names_mig=request.isolation == "mig" or request.mig_profile is not None,
@@ -139,6 +140,11 @@ def need_of(request: Role, user: str) -> Need:
         link=request.link,
         user=user,
     )
+
+
+@lru_cache(maxsize=1024)
+def _billionths(fraction: float) -> int:
+    return max(1, int(Decimal(repr(fraction)) * BILLION))
 
 
 def _modes(request: Role) -> tuple[Mode, ...]:

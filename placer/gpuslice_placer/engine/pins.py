@@ -1,11 +1,11 @@
 """Pins: an admin's choice of one GPU's mode or MIG layout."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import get_args
 
 from gpuslice_placer.engine.cluster import Gpu, Host
 from gpuslice_placer.engine.mig import placement
+from gpuslice_placer.engine.records import replace
 from gpuslice_placer.engine.state import State
 from gpuslice_shared.errors import BadInput, Blocked, NotFound
 from gpuslice_shared.fields import SliceLength

@@ -206,7 +206,7 @@ class Planner:
         self.table.sync()
         if len({items[i].ask for i in wanted}) == 1 and items[out[0]].ask.simple:
             return False
-        return bool(self.table.free_mib[self.table.open].any()) or not all(items[i].mib for i in out)
+        return bool(self.table.free_mib[self.table.open > 0].any()) or not all(items[i].mib for i in out)
 
     def _search(self, items: list[Item], hosts: list[Host], floor: int, budget: Budget) -> list[Plan | None] | None:
         if sum(len(item.ask.members) for item in items) > _DEEPEST:

@@ -18,10 +18,9 @@ _HOST_TIE_BREAK = 1e-6
 class LargeShapes:
     """Slots of several whole GPUs. A host earns each price per idle GPU, for as long as it can hold that shape."""
 
-    gpus: Array
-    millicores: Array
+    millicores: Array  # the shapes' needs, sorted
     memory_mib: Array
-    price: Array  # by kind and shape; 0 where the shape cannot use the kind
+    worth: Array  # by a host's kind, its idle GPUs, and how many of each of those needs it meets
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,8 @@ class Prices:
         if self.emptiness is not None:
             worth += self.emptiness[count, idle]
         if large := self.large:
-            holds = (idle[:, None] >= large.gpus) & (millicores[:, None] >= large.millicores)
-            worth += idle * (large.price[kind] * (holds & (memory_mib[:, None] >= large.memory_mib))).sum(1)
+            met = large.millicores.searchsorted(millicores, "right"), large.memory_mib.searchsorted(memory_mib, "right")
+            worth += large.worth[kind, idle, *met]
         return worth
 
 

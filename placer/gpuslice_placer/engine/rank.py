@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gpuslice_placer.engine.why import Why
 from gpuslice_shared.fields import Mode
 
 MOST_CACHED = 256
+_MOST_SIGNATURES = 256
 # Charges, in GPUs.
 _NEW_MODE = 2.0  # turning MIG on, or starting an MPS daemon: more than any loss on a GPU that is in the mode already
 _MIG_OFF = 0.25
@@ -27,11 +29,15 @@ _PER_LINK_RANK = 0.002
 
 
 @dataclass
-class _Costs:
-    by_host: Array  # infinite where it does not fit
-    sizes: Array  # by kind
-    least: int
-    since: int = 0  # the table's clock when they were last brought up to date
+class _Shape:
+    """What is known of one need in one mode, under the present prices."""
+
+    by_host: Array  # the cost; infinite where it does not fit
+    sizes: Array  # by kind: the device's MiB
+    charges: Array  # by kind
+    least: Array  # of each of a host's figures, for it to be worth scoring
+    by_signature: dict[int, float] = field(default_factory=dict)
+    since: int = 0  # the table's clock when the costs were last brought up to date
 
 
 class Ranker:
@@ -39,22 +45,23 @@ class Ranker:
 
     def __init__(self, table: Table, prices: Callable[[], Prices]) -> None:
         self.table, self._current = table, prices
-        self._cache: OrderedDict[Need, _Costs] = OrderedDict()
+        self._cache: OrderedDict[Need, _Shape] = OrderedDict()
         self._prices, self._layout = prices(), -1
 
     def choose(self, need: Need, within: Array | None = None) -> Choice | None:
         """In the weakest mode that fits anywhere. `within` marks the hosts to look at."""
         for mode in need.modes:
-            costs = self.costs(need, mode, within)
+            shape, costs = self._costs(need, mode)
+            costs = costs if within is None else np.where(within, costs, np.inf)
             if len(costs) and costs[row := int(costs.argmin())] < np.inf:
-                return self._on_host(self.table.hosts[row], need, mode, int(np.count_nonzero(costs < np.inf)))
+                return self._on_host(self.table.hosts[row], need, mode, shape, int(np.count_nonzero(costs < np.inf)))
         return None
 
     def fitting(self, need: Need) -> Array:
         """Marks the hosts where it fits."""
-        return np.asarray(np.minimum.reduce([self.costs(need, mode) for mode in need.modes]) < np.inf)
+        return np.asarray(np.minimum.reduce([self._costs(need, mode)[1] for mode in need.modes]) < np.inf)
 
-    def costs(self, need: Need, mode: Mode, within: Array | None = None) -> Array:
+    def _costs(self, need: Need, mode: Mode) -> tuple[_Shape, Array]:
         table = self.table
         table.sync()
         if (prices := self._current()) is not self._prices or self._layout != table.layout:
@@ -62,75 +69,75 @@ class Ranker:
             self._values = prices.values.ravel()
             self._usable = np.array([max(1, kind.usable_mib) for kind in table.kinds])
             self._cache.clear()
-        shape = need.shape(mode)
-        if (known := self._cache.get(shape)) is None:
-            sizes = table.sizes(need)
-            known = self._cache[shape] = _Costs(np.empty(len(table.hosts)), sizes, sizes.min())
+        # Where each host has one model, requests that differ only in their models can share their costs.
+        key = need.shape(mode, keep_models=table.mixed)
+        if (shape := self._cache.get(key)) is None:
+            shape = self._cache[key] = self._new_shape(key, mode)
             if len(self._cache) > MOST_CACHED:
                 self._cache.popitem(last=False)
-        self._cache.move_to_end(shape)
-        if known.since < table.clock:
-            self._update(known, shape, mode, np.flatnonzero(table.stamp > known.since))
-            known.since = table.clock
-        if need.hosts or need.labels:
-            named = table.unnamed(need) == 0
-            within = named if within is None else named & within
-        return known.by_host if within is None else np.where(within, known.by_host, np.inf)
+        self._cache.move_to_end(key)
+        if shape.since < table.clock:
+            self._update(shape, key, mode)
+            shape.since = table.clock
+        return shape, shape.by_host + table.bias(need) if need.hosts or need.labels or need.models else shape.by_host
 
-    def _update(self, known: _Costs, need: Need, mode: Mode, rows: Array) -> None:
+    def _new_shape(self, need: Need, mode: Mode) -> _Shape:
+        prices, sizes = self._prices, self.table.sizes(need)
+        share = np.minimum(1, sizes / self._usable) if mode == "timeslice" else 1
+        idle, share_mib = need.gpus * (mode == "exclusive"), sizes.min() if need.gpus and mode == "timeslice" else -1
+        least = np.array([[need.millicores], [need.host_memory_mib], [idle], [need.gpus], [0], [share_mib], [1]])
+        return _Shape(np.empty(len(self.table.hosts)), sizes, prices.scarcity * prices.scale * share, least)
+
+    def _update(self, shape: _Shape, need: Need, mode: Mode) -> None:
         table, prices = self.table, self._prices
-        known.by_host[rows] = np.inf
-        roomy = (table.millicores[rows] >= need.millicores) & (table.memory_mib[rows] >= need.host_memory_mib)
-        roomy &= table.open[rows]
-        if need.gpus and mode == "exclusive":
-            roomy &= table.idle[rows] >= need.gpus
-        elif need.gpus and mode == "timeslice":
-            roomy &= table.most_share_mib[rows] >= known.least
-        if need.gpus > table.kind.shape[1] or not len(rows := rows[roomy]):
+        rows = (table.stamp > shape.since).nonzero()[0]
+        shape.by_host[rows] = np.inf
+        rows = rows[(table.figures.take(rows, 1) >= shape.least).all(0)]
+        if not (count := len(rows)):
             return
-        values, idle = self._values[table.cell[rows]], table.idle[rows]
+        values = self._values.take(table.cell.take(rows, 0))
+        lost, charge, taken = self._take(shape, need, mode, rows, values) if need.gpus else (0.0, 0.0, 0)
+        # Each host twice, as it is and as it would be: one call on both costs little more than a call on one.
+        figures = table.figures.take(np.concatenate((rows, rows)), 1)
         gpu = values.sum(1)
-        lost, charge, taken = self._take(need, mode, rows, values, known.sizes) if need.gpus else (0.0, 0.0, 0)
-        kind, count = table.kind[rows, 0], table.count[rows]
-        millicores, memory = table.millicores[rows], table.memory_mib[rows]
-        before = prices.worth(gpu, millicores, memory, idle, count, kind)
-        after = prices.worth(
-            gpu - lost, millicores - need.millicores, memory - need.host_memory_mib, idle - taken, count, kind
-        )
+        figures[:2, count:] -= shape.least[:2]
+        figures[2, count:] -= taken
+        worth = prices.worth(np.concatenate((gpu, gpu - lost)), *figures[:5])
         # Rounded, so that equal hosts tie exactly and the first wins.
-        known.by_host[rows] = ((before - after) * prices.scale[kind] + charge).round(10)
+        shape.by_host[rows] = ((worth[:count] - worth[count:]) * prices.scale.take(figures[4, :count]) + charge).round(
+            10
+        )
 
-    def _take(self, need: Need, mode: Mode, rows: Array, values: Array, sizes: Array) -> tuple[Array, Array, Array]:
+    def _take(self, shape: _Shape, need: Need, mode: Mode, rows: Array, values: Array) -> tuple[Array, Array, Array]:
         """For each host: the value that its cheapest GPUs lose, the charges, and how many of them were idle."""
         table, prices = self.table, self._prices
-        kind, whole = table.kind[rows], table.whole_mib[rows]
+        kind, whole = table.kind.take(rows, 0), table.whole_mib.take(rows, 0)
         if mode in ("mps", "mig"):
-            both = table.per_gpu(
-                rows, table.carvable[rows], lambda gpu: self._cheapest(gpu, need, mode)[:2], (0.0, np.inf)
-            )
+            both = table.per_gpu(rows, table.carvable[rows], lambda gpu: self._cheapest(gpu, need, mode), (0.0, np.inf))
             lost, charge = both[..., 0], both[..., 1]
         else:
-            size = sizes[kind]
-            left = (whole if mode == "exclusive" else table.share_mib[rows]) - size
-            lost, share = values, np.ones(len(sizes))
+            left = (whole if mode == "exclusive" else table.share_mib.take(rows, 0)) - shape.sizes.take(kind)
+            lost, charge = values, np.where(left < 0, np.inf, shape.charges.take(kind))
             if mode == "timeslice":
-                lost = values - self._values[kind * (CELLS + 1) + np.maximum(left, 0) * CELLS // self._usable[kind]]
-                share = np.minimum(1, sizes / self._usable)
-            charge = (prices.scarcity * prices.scale * share)[kind] + _MIG_OFF * table.mig_enabled[rows]
-            charge[left < 0] = np.inf
-        total, index = lost * prices.scale[kind] + charge, np.arange(len(rows))
+                after = kind * (CELLS + 1) + left * CELLS // self._usable.take(kind)
+                lost = values - self._values.take(after, mode="clip")
+            if table.has_mig:
+                charge += _MIG_OFF * table.mig_enabled.take(rows, 0)
+        total = (lost * prices.scale.take(kind) if table.mixed else lost) + charge
+        starts = table.row_starts[: len(rows)]
         if need.gpus == 1:
-            at = index, total.argmin(1)
-            taken = whole[at] >= 0
-            islands = _ISLANDS * taken * table.island_loss[rows] if table.linked and prices.packs else 0
-            return lost[at], charge[at] + islands, taken
-        at = index[:, None], np.argsort(total, 1)[:, : need.gpus]
-        charges = charge[at].sum(1)
+            at = starts + total.argmin(1)
+            taken, charge = whole.take(at) >= 0, charge.take(at)
+            if table.linked and prices.packs:
+                charge += _ISLANDS * taken * table.island_loss.take(rows)
+            return lost.take(at), charge, taken
+        at = starts[:, None] + np.argsort(total, 1)[:, : need.gpus]
+        charges = charge.take(at).sum(1)
         if table.linked or need.link != "any":
             masks = np.packbits(total < np.inf, 1, bitorder="little")
             for i in np.flatnonzero(charges < np.inf).tolist():
                 charges[i] += self._link_charge(table.hosts[rows[i]], int.from_bytes(masks[i], "little"), need, mode)
-        return lost[at].sum(1), charges, (whole[at] >= 0).sum(1)
+        return lost.take(at).sum(1), charges, (whole.take(at) >= 0).sum(1)
 
     def _link_charge(self, host: Host, free: int, need: Need, mode: Mode) -> float:
         level = best_level(host.topology, free, need.gpus, need.link)
@@ -139,14 +146,14 @@ class Ranker:
         islands = _ISLANDS * island_loss(host.topology, free, need.gpus, need.link) if self._prices.packs else 0
         return _OFF_NVLINK * (level <= NVLINK) - _PER_LINK_RANK * level + islands
 
-    def _cheapest(self, gpu: Gpu, need: Need, mode: Mode) -> tuple[float, float, Device | None]:
-        """The value that the GPU loses to its best device, the charges, and that device."""
+    def _cheapest(self, gpu: Gpu, need: Need, mode: Mode) -> tuple[float, float]:
+        """The value that the GPU loses to its best device, and the charges."""
         devices = fit.offers(gpu, need, mode)
         if isinstance(devices, Why):
-            return 0.0, np.inf, None
+            return 0.0, np.inf
         prices, kind, device = self._prices, self.table.kind_of(gpu), devices[0]
         if mode == "mig":
-            lost, device = min(((mig.loss(gpu, each), each) for each in devices), key=lambda option: option[0])
+            lost = min(mig.loss(gpu, each) for each in devices)
             charge = _NEW_MODE * (not gpu.mig_enabled and gpu.mode is None)
             if not prices.packs:
                 lost, charge = 1 - gpu.free_mib / max(1, gpu.usable_mib) + lost / 100, 0
@@ -155,24 +162,26 @@ class Ranker:
             lost = values[cell(free, gpu.usable_mib)] - values[cell(max(0, free - device.memory_mib), gpu.usable_mib)]
             charge = _MIG_OFF * gpu.mig_enabled + _NEW_MODE * (prices.packs and mode == "mps" and gpu.mode is None)
         share = min(1, device.memory_mib / max(1, gpu.usable_mib))
-        return lost, charge + prices.scarcity[kind] * prices.scale[kind] * share, device
+        return lost, charge + prices.scarcity[kind] * prices.scale[kind] * share
 
-    def _on_host(self, host: Host, need: Need, mode: Mode, rivals: int) -> Choice:
-        costs: dict[int, float] = {}
-        devices: dict[int, Device] = {}
-        alike: dict[int, tuple[float, Device | None]] = {}
+    def _on_host(self, host: Host, need: Need, mode: Mode, shape: _Shape, rivals: int) -> Choice:
+        costs, known = {}, shape.by_signature
+        if len(known) > _MOST_SIGNATURES:
+            known.clear()
         for gpu, signature in zip(host.gpus, self.table.signatures(host), strict=True) if need.gpus else ():
-            if signature not in alike:
-                lost, charge, device = self._cheapest(gpu, need, mode)
-                alike[signature] = round(float(lost * self._prices.scale[self.table.kind_of(gpu)] + charge), 9), device
-            if alike[signature][1]:
-                costs[gpu.position] = alike[signature][0]
-        chosen = _pick(host, need, mode, costs)
-        for position in chosen:
-            device = self._cheapest(host.gpus[position], need, mode)[2]
-            assert device
-            devices[position] = device
-        return fit.choice(host, tuple(devices.values()), self._prices.name, rivals)
+            if signature not in known:
+                lost, charge = self._cheapest(gpu, need, mode)
+                known[signature] = round(float(lost * self._prices.scale[self.table.kind_of(gpu)] + charge), 9)
+            if known[signature] < np.inf:
+                costs[gpu.position] = known[signature]
+        gpus = [host.gpus[position] for position in _pick(host, need, mode, costs)]
+        return fit.choice(host, tuple(_device(gpu, need, mode) for gpu in gpus), self._prices.name, rivals)
+
+
+def _device(gpu: Gpu, need: Need, mode: Mode) -> Device:
+    devices = fit.offers(gpu, need, mode)
+    assert not isinstance(devices, Why), "the table has drifted from the rules"
+    return min(devices, key=partial(mig.loss, gpu)) if len(devices) > 1 else devices[0]
 
 
 def _pick(host: Host, need: Need, mode: Mode, costs: dict[int, float]) -> list[int]:

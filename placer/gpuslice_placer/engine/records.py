@@ -4,7 +4,7 @@ The store keeps these as JSON, so a new field needs a default.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gpuslice_shared.fields import Mode
 from gpuslice_shared.request import Request
@@ -14,8 +14,18 @@ EndState = Literal["released", "refused", "preempted", "expired", "lost", "faile
 GrantState = Literal["pending", "preparing", "active", "draining"] | EndState
 LIVE_STATES = ("pending", "preparing", "active", "draining")
 
+if TYPE_CHECKING:
+    from dataclasses import replace as replace
+else:
 
-@dataclass(frozen=True, slots=True)
+    def replace(record, **changes):
+        """As dataclasses.replace, which takes ten times as long, and a grant needs several."""
+        new = object.__new__(type(record))
+        vars(new).update(vars(record), **changes)
+        return new
+
+
+@dataclass(frozen=True)
 class Device:
     gpu: str
     index: int
@@ -26,7 +36,7 @@ class Device:
     fixed: Instance | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Rationale:
     """What was known when a slot's place was chosen."""
 
@@ -36,7 +46,7 @@ class Rationale:
     shared: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Slot:
     id: str
     host: str
@@ -51,13 +61,13 @@ class Slot:
     rationale: Rationale | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Reason:
     code: str
     message: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Grant:
     id: str
     name: str
@@ -80,7 +90,7 @@ class Grant:
         return self.state in LIVE_STATES
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class HostRecord:
     inventory: Inventory
     boot_id: str

@@ -38,7 +38,7 @@ def _devices(table: Table, need: Need) -> Array:
 def room(table: Table, need: Need, *, mind_links: bool = False) -> Array:
     """By host. Unless it minds links, the count is exact or too high."""
     table.sync()
-    most = table.slots_left * (table.open & (table.unnamed(need) == 0))
+    most = table.slots_left * table.open * (table.unnamed(need) == 0)
     for free, needed in ((table.millicores, need.millicores), (table.memory_mib, need.host_memory_mib)):
         most = np.minimum(most, free // needed) if needed else most
     if not need.gpus:

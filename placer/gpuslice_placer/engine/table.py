@@ -37,6 +37,7 @@ class Table:
         self.kinds = [Kind(frozenset(), 0, ())]  # the first stands for no GPU; kinds keep their number for good
         self._kind_numbers: dict[Kind, int] = {}
         self.layout = 0  # rises whenever the rows are dealt anew
+        self.range = 1, 1  # the kinds, and the most GPUs on one host: what prices must cover
         self.clock = 0
         self._dirty: set[str] = set()
         self._masks: dict[Hashable, Array] = {}
@@ -62,6 +63,15 @@ class Table:
     def unnamed(self, need: Need) -> Array:
         """For each host, why the need's `hosts` or `labels` rule it out, or 0."""
         return self._per_host((need.hosts, need.labels), lambda: [fit.unnamed(host, need) or 0 for host in self.hosts])
+
+    def bias(self, need: Need) -> Array:
+        """Infinite for hosts that the need's `hosts`, `labels` or `models` rule out, and 0 for the rest."""
+
+        def ruled_out() -> Array:
+            of_model = (self.sizes(need)[self.kind] < _NEVER).any(1) | (not need.gpus)
+            return np.where(of_model & (self.unnamed(need) == 0), 0, np.inf)
+
+        return self._per_host((need.hosts, need.labels, need.models, not need.gpus), ruled_out)
 
     def groups(self, label: str) -> Array:
         """For each host, a number for its value of the label; -1 if it has none."""
@@ -99,11 +109,11 @@ class Table:
     def signatures(self, host: Host) -> list[int]:
         return self._signatures[self.rows[host.name]]
 
-    def _per_host(self, key: Hashable, values: Callable[[], list[int]]) -> Array:
+    def _per_host(self, key: Hashable, values: Callable[[], list[int] | Array]) -> Array:
         if key not in self._masks:
             if len(self._masks) >= _MOST_MASKS:
                 self._masks.clear()
-            self._masks[key] = np.array(values(), np.int64)
+            self._masks[key] = np.asarray(values()) if self.hosts else np.zeros(0, np.int64)
         return self._masks[key]
 
     def _reshaped(self, name: str) -> bool:
@@ -120,12 +130,15 @@ class Table:
         self.layout += 1
         self.every = np.arange(len(self.hosts))
         shape = (len(self.hosts), max([1, *(len(host.gpus) for host in self.hosts)]))
-        self.count = np.array([len(host.gpus) for host in self.hosts], np.int64)
+        # One block, so that ranking fetches a host's figures in a single step.
+        self.figures = np.zeros((7, shape[0]), np.int64)
+        self.millicores, self.memory_mib, self.idle, self.count, self.host_kind, self.most_share_mib, self.open = (
+            self.figures
+        )
+        self.count[:] = [len(host.gpus) for host in self.hosts]
         self.linked = any(len(host.topology.levels) > 1 or host.topology.has_nvlink for host in self.hosts)
         self.linked |= len({host.topology.levels[0] for host in self.hosts if host.topology.levels}) > 1
-        self.stamp, self.closed, self.slots_left, self.millicores, self.memory_mib = np.zeros((5, shape[0]), np.int64)
-        self.idle, self.most_share_mib = np.zeros((2, shape[0]), np.int64)
-        self.open = np.zeros(shape[0], bool)
+        self.stamp, self.closed, self.slots_left = np.zeros((3, shape[0]), np.int64)
         self.island_loss = np.zeros(shape[0])  # from taking one idle GPU
         self.kind, self.signature, self.hardware, self.free_mib, self.cell = np.zeros((5, *shape), np.int64)
         # MiB that a time-slice share could have, and that a whole grant would; -1 where there can be none.
@@ -136,6 +149,11 @@ class Table:
         for row, host in enumerate(self.hosts):
             for gpu in host.gpus:
                 self.kind[row, gpu.position] = self._number(gpu)
+        self.range = len(self.kinds), shape[1]
+        self.row_starts = self.every * shape[1]
+        self.has_mig = any(gpu.info.profiles or gpu.found for host in self.hosts for gpu in host.gpus)
+        self.host_kind[:] = self.kind[:, 0]
+        self.mixed = bool(((self.kind != self.kind[:, :1]) & (self.kind > 0)).any())  # some host has GPUs of two kinds
 
     def _number(self, gpu: Gpu) -> int:
         kind = Kind(gpu.words, gpu.usable_mib, gpu.info.profiles)
@@ -147,7 +165,7 @@ class Table:
     def _fill(self, row: int, host: Host) -> None:
         self.stamp[row] = self.clock
         closed, slots_left = fit.closed(host), max(0, MAX_SLOTS_PER_HOST - len(host.slots))
-        self.closed[row], self.slots_left[row], self.open[row] = closed or 0, slots_left, slots_left and not closed
+        self.closed[row], self.slots_left[row], self.open[row] = closed or 0, slots_left, slots_left > 0 and not closed
         self.millicores[row], self.memory_mib[row] = max(0, host.free_millicores), max(0, host.free_memory_mib)
         signatures, idle = self._signatures[row], self._idle_masks[row]
         for column, gpu in enumerate(host.gpus):
