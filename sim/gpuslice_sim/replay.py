@@ -1,9 +1,12 @@
 """`gpuslice replay`: the live placer's engine, on a virtual clock."""
 
+import codecs
 import gc
 import json
 import os
+import select
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import Annotated, Any, BinaryIO, Literal, Self
 
 import click
 from pydantic import Field, model_validator
+from pydantic_core import to_json
 
 from gpuslice_placer.engine import hosts
 from gpuslice_placer.engine.grants import Order
@@ -25,6 +29,7 @@ from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.offline import OfflineFleet
 from gpuslice_sim.summary import Summary
 
+_STAY_AWAKE_S = 0.0005
 _ARGUMENTS = {"acquire": "requests", "release": "name", "renew": "name", "host_down": "host", "host_up": "host"}
 
 
@@ -64,13 +69,13 @@ class Replay:
     def answer(self, line: bytes) -> dict[str, Any]:
         try:
             try:
-                event = Event.parse(_DECODER.decode(line.decode("utf-8-sig")))
+                event = Event.parse(_DECODER.decode(line.decode()))
             except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
                 raise BadInput(f"the line is not JSON: {error}") from None
             grants = self.apply(event)
         except Error as error:
             self.summary.errors += 1
-            return {"error": str(error)}
+            return {"error": str(error).encode(errors="backslashreplace").decode()}
         return {"grants": [grant_view(self.engine.state, grant) for grant in grants]}
 
     def apply(self, event: Event) -> list[Grant]:
@@ -165,6 +170,20 @@ def _no_doubled_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_no_doubled_keys)
 
 
+def _promptly(events: BinaryIO) -> Iterator[bytes]:
+    """A program that drives us sends its next line at once. Going to sleep for it costs half as much as a decision."""
+    source, rest = events.fileno(), b""
+    while True:
+        until = time.perf_counter() + _STAY_AWAKE_S
+        while not select.select([source], [], [], 0)[0] and time.perf_counter() < until:
+            os.sched_yield()
+        if not (more := os.read(source, 2**20)):
+            yield rest
+            return
+        *lines, rest = (rest + more).split(b"\n")
+        yield from lines
+
+
 def _with_progress(events: BinaryIO, size: int) -> Iterator[bytes]:
     with click.progressbar(length=size, label="Replaying", file=sys.stderr, update_min_steps=size // 200 + 1) as bar:
         for line in events:
@@ -181,14 +200,16 @@ def main(fleet_path: Path, events: BinaryIO, policy: Policy | None, *, quiet: bo
     size = os.fstat(events.fileno()).st_size if events.seekable() else 0
     # The bar would be torn by answers on the same terminal.
     lines = (
-        _with_progress(events, size) if size and sys.stderr.isatty() and (quiet or not sys.stdout.isatty()) else events
+        _with_progress(events, size)
+        if size and sys.stderr.isatty() and (quiet or not sys.stdout.isatty())
+        else _promptly(events)
     )
     for number, line in enumerate(lines, 1):
-        if line.removeprefix(b"\xef\xbb\xbf").strip():
+        if line := line.removeprefix(codecs.BOM_UTF8).strip():
             answer = replay.answer(line)
             if not quiet:
-                sys.stdout.write(json.dumps(answer) + "\n")
-                sys.stdout.flush()
+                sys.stdout.buffer.write(to_json(answer) + b"\n")
+                sys.stdout.buffer.flush()
             elif "error" in answer:
                 click.echo(f"gpuslice: line {number}: {answer['error']}", err=True)
             replay.learn()

@@ -60,6 +60,17 @@ def unwell(gpu: Gpu) -> Why | None:
 
 def offers(gpu: Gpu, need: Need, mode: Mode) -> list[Device] | Why:
     """The devices of one mode that the GPU could add now."""
+    if why := obstacle(gpu, need, mode):
+        return why
+    if mode == "mig":
+        return mig.offers(gpu, need)
+    if mode == "exclusive":
+        return [Device(gpu.uuid, gpu.info.index, mode, gpu.usable_mib)]
+    return [Device(gpu.uuid, gpu.info.index, mode, need.mib_on(gpu.usable_mib), need.compute)]
+
+
+def obstacle(gpu: Gpu, need: Need, mode: Mode) -> Why | None:
+    """The first rule that forbids such a device, short of finding a MIG position."""
     if not need.takes(gpu.words):
         return Why.MODEL
     if mode not in gpu.info.modes:
@@ -73,23 +84,19 @@ def offers(gpu: Gpu, need: Need, mode: Mode) -> list[Device] | Why:
         return Why.IN_USE
     if present not in (None, mode):
         return Why.OTHER_MODE
-    if mode == "mig":
-        return _mig_obstacle(gpu, need) or mig.offers(gpu, need)
+    return _mig_obstacle(gpu, need) if mode == "mig" else _memory_obstacle(gpu, need, mode)
+
+
+def _memory_obstacle(gpu: Gpu, need: Need, mode: Mode) -> Why | None:
     mib = need.mib_on(gpu.usable_mib)
     if mib > gpu.usable_mib:
         return Why.TOO_SMALL
-    if mode == "exclusive":
-        return Why.OUTSIDERS if gpu.outside_compute else _whole(gpu, mib)
+    if mode == "exclusive" and gpu.outside_compute:
+        return Why.OUTSIDERS
     if mode == "mps" and (why := _mps_obstacle(gpu, need)):
         return why
-    if mib > gpu.usable_mib - gpu.granted_mib - gpu.outside_mib:
-        return Why.MEMORY
-    return [Device(gpu.uuid, gpu.info.index, mode, mib, need.compute)]
-
-
-def _whole(gpu: Gpu, mib: int) -> list[Device] | Why:
     # A desktop's memory does not stop a whole grant, but a size that was named must really be there.
-    return Why.MEMORY if mib > gpu.free_mib else [Device(gpu.uuid, gpu.info.index, "exclusive", gpu.usable_mib)]
+    return Why.MEMORY if mib > max(0, gpu.usable_mib - gpu.granted_mib - gpu.outside_mib) else None
 
 
 def _mig_obstacle(gpu: Gpu, need: Need) -> Why | None:

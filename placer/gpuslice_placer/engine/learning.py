@@ -106,8 +106,8 @@ class Learner:
             if not self.due:
                 return False
             self._table.sync()
-            # Often at first, then each time that a few percent of the fleet could have changed hands.
-            self._due = self._observed + min(self._observed, max(32, int(self._table.count.sum()) // 24), WINDOW // 2)
+            # Often at first, then each time that a tenth of the fleet could have changed hands.
+            self._due = self._observed + min(self._observed, max(32, int(self._table.count.sum()) // 12), WINDOW // 2)
             self._work = self._learn(self.prices)
         if next(self._work, StopIteration) is StopIteration:
             self._work = None

@@ -1,6 +1,8 @@
 """What each policy thinks a host is worth. A slot goes where it lowers that worth least. Units are GPUs."""
 
+from bisect import bisect
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -50,6 +52,33 @@ class Prices:
             met = large.millicores.searchsorted(millicores, "right"), large.memory_mib.searchsorted(memory_mib, "right")
             worth += large.worth[kind, idle, *met]
         return worth
+
+    def worth_of_one(self, gpu: float, millicores: int, memory_mib: int, idle: int, count: int, kind: int) -> float:
+        """The same for one host, without the fixed cost of arrays."""
+        kept = 1 + self.curvature * gpu
+        for left, (scale, curve) in zip((millicores, memory_mib), self._curves, strict=False):
+            at = left * scale / (gpu if gpu > 1e-6 else 1e-6)
+            below = int(at)
+            kept -= (
+                curve[-1]
+                if below >= len(curve) - 1
+                else curve[below] + (curve[below + 1] - curve[below]) * (at - below)
+            )
+        worth = gpu * kept
+        if idle and self.emptiness is not None:
+            worth += self.emptiness.item(count, idle)
+        if idle > 1 and (large := self.large):
+            cpus, memory = self._large_needs
+            worth += large.worth.item(kind, idle, bisect(cpus, millicores), bisect(memory, memory_mib))
+        return worth
+
+    @cached_property
+    def _curves(self) -> list[tuple[float, list[float]]]:
+        return [(1 / grid.item(1), curve.tolist()) for grid, curve in self.stranding]
+
+    @cached_property
+    def _large_needs(self) -> tuple[list[int], list[int]]:
+        return (self.large.millicores.tolist(), self.large.memory_mib.tolist()) if self.large else ([], [])
 
 
 def unlearned(kinds: list[Kind], policy: Policy) -> Prices:

@@ -2,8 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from math import inf
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,12 +16,14 @@ from gpuslice_placer.engine.links import NVLINK, best_level, best_set, island_lo
 from gpuslice_placer.engine.need import Need
 from gpuslice_placer.engine.prices import Prices
 from gpuslice_placer.engine.records import Device
-from gpuslice_placer.engine.table import CELLS, Array, Table, cell
+from gpuslice_placer.engine.table import CELLS, Array, Entry, Table, cell
 from gpuslice_placer.engine.why import Why
 from gpuslice_shared.fields import Mode
 
+Cost = TypeVar("Cost", float, Array)
 MOST_CACHED = 256
-_MOST_SIGNATURES = 256
+_FEW = 48  # changed hosts, up to which scoring them one by one is quicker
+_ROUNDER = 2.0**20
 # Charges, in GPUs.
 _NEW_MODE = 2.0  # turning MIG on, or starting an MPS daemon: more than any loss on a GPU that is in the mode already
 _MIG_OFF = 0.25
@@ -35,8 +39,8 @@ class _Shape:
     by_host: Array  # the cost; infinite where it does not fit
     sizes: Array  # by kind: the device's MiB
     charges: Array  # by kind
+    by_kind: list[tuple[int, float, int]]  # both, and the usable MiB, in plain numbers
     least: Array  # of each of a host's figures, for it to be worth scoring
-    by_signature: dict[int, float] = field(default_factory=dict)
     since: int = 0  # the table's clock when the costs were last brought up to date
 
 
@@ -46,29 +50,31 @@ class Ranker:
     def __init__(self, table: Table, prices: Callable[[], Prices]) -> None:
         self.table, self._current = table, prices
         self._cache: OrderedDict[Need, _Shape] = OrderedDict()
+        self._as_they_are: dict[int, tuple[object, float, float]] = {}  # by row: its GPUs' value, and its worth
         self._prices, self._layout = prices(), -1
 
     def choose(self, need: Need, within: Array | None = None) -> Choice | None:
         """In the weakest mode that fits anywhere. `within` marks the hosts to look at."""
         for mode in need.modes:
             shape, costs = self._costs(need, mode)
-            costs = costs if within is None else np.where(within, costs, np.inf)
-            if len(costs) and costs[row := int(costs.argmin())] < np.inf:
-                return self._on_host(self.table.hosts[row], need, mode, shape, int(np.count_nonzero(costs < np.inf)))
+            costs = costs if within is None else np.where(within, costs, inf)
+            if len(costs) and costs[row := int(costs.argmin())] < inf:
+                return self._on_host(self.table.hosts[row], need, mode, shape, int(np.count_nonzero(costs < inf)))
         return None
 
     def fitting(self, need: Need) -> Array:
         """Marks the hosts where it fits."""
-        return np.asarray(np.minimum.reduce([self._costs(need, mode)[1] for mode in need.modes]) < np.inf)
+        return np.asarray(np.minimum.reduce([self._costs(need, mode)[1] for mode in need.modes]) < inf)
 
     def _costs(self, need: Need, mode: Mode) -> tuple[_Shape, Array]:
         table = self.table
         table.sync()
         if (prices := self._current()) is not self._prices or self._layout != table.layout:
             self._prices, self._layout = prices, table.layout
-            self._values = prices.values.ravel()
+            self._values, self._scale = prices.values.ravel(), prices.scale.tolist()
             self._usable = np.array([max(1, kind.usable_mib) for kind in table.kinds])
             self._cache.clear()
+            self._as_they_are.clear()
         # Where each host has one model, requests that differ only in their models can share their costs.
         key = need.shape(mode, keep_models=table.mixed)
         if (shape := self._cache.get(key)) is None:
@@ -77,7 +83,11 @@ class Ranker:
                 self._cache.popitem(last=False)
         self._cache.move_to_end(key)
         if shape.since < table.clock:
-            self._update(shape, key, mode)
+            few = table.few_changed(shape.since, _FEW) if need.gpus < 2 and mode in ("timeslice", "exclusive") else None
+            if few is None:
+                self._update(shape, key, mode)
+            for row in few or ():
+                shape.by_host[row] = self._host_cost(shape, key, mode, row)
             shape.since = table.clock
         return shape, shape.by_host + table.bias(need) if need.hosts or need.labels or need.models else shape.by_host
 
@@ -86,12 +96,47 @@ class Ranker:
         share = np.minimum(1, sizes / self._usable) if mode == "timeslice" else 1
         idle, share_mib = need.gpus * (mode == "exclusive"), sizes.min() if need.gpus and mode == "timeslice" else -1
         least = np.array([[need.millicores], [need.host_memory_mib], [idle], [need.gpus], [0], [share_mib], [1]])
-        return _Shape(np.empty(len(self.table.hosts)), sizes, prices.scarcity * prices.scale * share, least)
+        charges = prices.scarcity * prices.scale * share
+        by_kind = list(zip(sizes.tolist(), charges.tolist(), self._usable.tolist(), strict=True))
+        return _Shape(np.empty(len(self.table.hosts)), sizes, charges, by_kind, least)
+
+    def _host_cost(self, shape: _Shape, need: Need, mode: Mode, row: int) -> float:
+        """What `_update` gives for one host. Most decisions find only a few changed, and this is then far quicker."""
+        table, prices = self.table, self._prices
+        millicores, memory_mib, idle, count, kind, _, is_open = figures = table.plain_figures[row]
+        if millicores < need.millicores or memory_mib < need.host_memory_mib or not is_open:
+            return inf
+        entries, lost, charge, taken = table.entries[row], 0.0, 0.0, False
+        if need.gpus:
+            if not (options := self._options(shape, mode, entries)):
+                return inf
+            _, position, lost, charge = min(options)
+            taken = entries[position].whole_mib >= 0
+            if taken and table.linked and prices.packs:
+                charge += _ISLANDS * table.island_loss.item(row)
+        stamp, gpu, before = self._as_they_are.get(row, (None, 0.0, 0.0))
+        if stamp is not figures:  # the table makes new figures whenever the host changes
+            gpu = sum([self._values.item(entry.cell) for entry in entries])
+            before = prices.worth_of_one(gpu, millicores, memory_mib, idle, count, kind)
+            self._as_they_are[row] = figures, gpu, before
+        left = millicores - need.millicores, memory_mib - need.host_memory_mib, idle - taken
+        return _rounded((before - prices.worth_of_one(gpu - lost, *left, count, kind)) * self._scale[kind] + charge)
+
+    def _options(self, shape: _Shape, mode: Mode, entries: list[Entry]) -> list[tuple[float, int, float, float]]:
+        """For each GPU with room for a whole or time-slice device: cost, position, loss and charge."""
+        options, value, whole = [], self._values.item, mode == "exclusive"
+        for position, (kind, left, share_mib, whole_mib, mig_enabled) in enumerate(entries):
+            size, charge, usable = shape.by_kind[kind]
+            if (spare := (whole_mib if whole else share_mib) - size) >= 0:
+                lost = value(left) - (0 if whole else value(kind * (CELLS + 1) + spare * CELLS // usable))
+                charge += _MIG_OFF * mig_enabled
+                options.append((lost * self._scale[kind] + charge, position, lost, charge))
+        return options
 
     def _update(self, shape: _Shape, need: Need, mode: Mode) -> None:
         table, prices = self.table, self._prices
         rows = (table.stamp > shape.since).nonzero()[0]
-        shape.by_host[rows] = np.inf
+        shape.by_host[rows] = inf
         rows = rows[(table.figures.take(rows, 1) >= shape.least).all(0)]
         if not (count := len(rows)):
             return
@@ -103,27 +148,24 @@ class Ranker:
         figures[:2, count:] -= shape.least[:2]
         figures[2, count:] -= taken
         worth = prices.worth(np.concatenate((gpu, gpu - lost)), *figures[:5])
-        # Rounded, so that equal hosts tie exactly and the first wins.
-        shape.by_host[rows] = ((worth[:count] - worth[count:]) * prices.scale.take(figures[4, :count]) + charge).round(
-            10
-        )
+        shape.by_host[rows] = _rounded((worth[:count] - worth[count:]) * prices.scale.take(figures[4, :count]) + charge)
 
     def _take(self, shape: _Shape, need: Need, mode: Mode, rows: Array, values: Array) -> tuple[Array, Array, Array]:
         """For each host: the value that its cheapest GPUs lose, the charges, and how many of them were idle."""
         table, prices = self.table, self._prices
         kind, whole = table.kind.take(rows, 0), table.whole_mib.take(rows, 0)
         if mode in ("mps", "mig"):
-            both = table.per_gpu(rows, table.carvable[rows], lambda gpu: self._cheapest(gpu, need, mode), (0.0, np.inf))
+            both = table.per_gpu(rows, table.carvable[rows], lambda gpu: self._cheapest(gpu, need, mode), (0.0, inf))
             lost, charge = both[..., 0], both[..., 1]
         else:
             left = (whole if mode == "exclusive" else table.share_mib.take(rows, 0)) - shape.sizes.take(kind)
-            lost, charge = values, np.where(left < 0, np.inf, shape.charges.take(kind))
+            lost, charge = values, np.where(left < 0, inf, shape.charges.take(kind))
             if mode == "timeslice":
                 after = kind * (CELLS + 1) + left * CELLS // self._usable.take(kind)
                 lost = values - self._values.take(after, mode="clip")
             if table.has_mig:
                 charge += _MIG_OFF * table.mig_enabled.take(rows, 0)
-        total = (lost * prices.scale.take(kind) if table.mixed else lost) + charge
+        total = lost * prices.scale.take(kind) + charge
         starts = table.row_starts[: len(rows)]
         if need.gpus == 1:
             at = starts + total.argmin(1)
@@ -134,23 +176,23 @@ class Ranker:
         at = starts[:, None] + np.argsort(total, 1)[:, : need.gpus]
         charges = charge.take(at).sum(1)
         if table.linked or need.link != "any":
-            masks = np.packbits(total < np.inf, 1, bitorder="little")
-            for i in np.flatnonzero(charges < np.inf).tolist():
+            masks = np.packbits(total < inf, 1, bitorder="little")
+            for i in np.flatnonzero(charges < inf).tolist():
                 charges[i] += self._link_charge(table.hosts[rows[i]], int.from_bytes(masks[i], "little"), need, mode)
         return lost.take(at).sum(1), charges, (whole.take(at) >= 0).sum(1)
 
     def _link_charge(self, host: Host, free: int, need: Need, mode: Mode) -> float:
         level = best_level(host.topology, free, need.gpus, need.link)
         if level is None or mode != "exclusive":
-            return np.inf if level is None else 0.0
+            return inf if level is None else 0.0
         islands = _ISLANDS * island_loss(host.topology, free, need.gpus, need.link) if self._prices.packs else 0
         return _OFF_NVLINK * (level <= NVLINK) - _PER_LINK_RANK * level + islands
 
     def _cheapest(self, gpu: Gpu, need: Need, mode: Mode) -> tuple[float, float]:
-        """The value that the GPU loses to its best device, and the charges."""
+        """The value that the GPU loses to its best MIG or MPS device, and the charges."""
         devices = fit.offers(gpu, need, mode)
         if isinstance(devices, Why):
-            return 0.0, np.inf
+            return 0.0, inf
         prices, kind, device = self._prices, self.table.kind_of(gpu), devices[0]
         if mode == "mig":
             lost = min(mig.loss(gpu, each) for each in devices)
@@ -160,22 +202,30 @@ class Ranker:
         else:
             values, free = prices.values[kind], gpu.free_mib
             lost = values[cell(free, gpu.usable_mib)] - values[cell(max(0, free - device.memory_mib), gpu.usable_mib)]
-            charge = _MIG_OFF * gpu.mig_enabled + _NEW_MODE * (prices.packs and mode == "mps" and gpu.mode is None)
+            charge = _MIG_OFF * gpu.mig_enabled + _NEW_MODE * (prices.packs and gpu.mode is None)
         share = min(1, device.memory_mib / max(1, gpu.usable_mib))
         return lost, charge + prices.scarcity[kind] * prices.scale[kind] * share
 
     def _on_host(self, host: Host, need: Need, mode: Mode, shape: _Shape, rivals: int) -> Choice:
-        costs, known = {}, shape.by_signature
-        if len(known) > _MOST_SIGNATURES:
-            known.clear()
-        for gpu, signature in zip(host.gpus, self.table.signatures(host), strict=True) if need.gpus else ():
-            if signature not in known:
-                lost, charge = self._cheapest(gpu, need, mode)
-                known[signature] = round(float(lost * self._prices.scale[self.table.kind_of(gpu)] + charge), 9)
-            if known[signature] < np.inf:
-                costs[gpu.position] = known[signature]
+        if not need.gpus:
+            costs = {}
+        elif mode in ("timeslice", "exclusive"):
+            options = self._options(shape, mode, self.table.entries[self.table.rows[host.name]])
+            costs = {position: cost for cost, position, _, _ in options}
+        else:
+            parts = ((gpu, *self._cheapest(gpu, need, mode)) for gpu in host.gpus)
+            costs = {
+                g.position: lost * self._scale[self.table.kind_of(g)] + charge
+                for g, lost, charge in parts
+                if charge < inf
+            }
         gpus = [host.gpus[position] for position in _pick(host, need, mode, costs)]
         return fit.choice(host, tuple(_device(gpu, need, mode) for gpu in gpus), self._prices.name, rivals)
+
+
+def _rounded(cost: Cost) -> Cost:
+    """To a coarse grid, so that equal hosts tie exactly and the first wins."""
+    return cost + _ROUNDER - _ROUNDER
 
 
 def _device(gpu: Gpu, need: Need, mode: Mode) -> Device:
@@ -188,6 +238,8 @@ def _pick(host: Host, need: Need, mode: Mode, costs: dict[int, float]) -> list[i
     """Of the GPUs that offer a device, which to take. For whole GPUs the link comes before the cost."""
     if not need.gpus:
         return []
+    if len(costs) == need.gpus:
+        return list(costs)
     topology = host.topology
     limit = sorted(costs.values())[need.gpus - 1]
     free = sum(1 << position for position in costs)

@@ -3,6 +3,7 @@
 The arrays only mirror the hosts: what they say of a GPU comes from the rules in `fit`.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from gpuslice_placer.engine import fit
 from gpuslice_placer.engine.cluster import Gpu, Host
 from gpuslice_placer.engine.links import island_loss
 from gpuslice_placer.engine.need import Need
-from gpuslice_placer.engine.why import Why
 from gpuslice_shared.wire import MAX_SLOTS_PER_HOST, Profile
 
 Array = NDArray[Any]
@@ -29,6 +29,16 @@ class Kind(NamedTuple):
     words: frozenset[str]
     usable_mib: int
     profiles: tuple[Profile, ...]
+
+
+class Entry(NamedTuple):
+    """One GPU's part of the arrays, in plain numbers."""
+
+    kind: int
+    cell: int
+    share_mib: int
+    whole_mib: int
+    mig_enabled: bool
 
 
 class Table:
@@ -59,6 +69,17 @@ class Table:
             self.hosts[row] = self._source[name]
             self._fill(row, self.hosts[row])
         self._dirty.clear()
+
+    def few_changed(self, since: int, most: int) -> list[int] | None:
+        """The rows that changed after that time, unless there are more than `most`."""
+        rows: list[int] = []
+        for row, stamp in reversed(self._by_recency.items()):
+            if stamp <= since:
+                break
+            if len(rows) == most:
+                return None
+            rows.append(row)
+        return rows
 
     def unnamed(self, need: Need) -> Array:
         """For each host, why the need's `hosts` or `labels` rule it out, or 0."""
@@ -104,10 +125,7 @@ class Table:
         return np.array([_NEVER, *sizes])
 
     def kind_of(self, gpu: Gpu) -> int:
-        return int(self.kind[self.rows[gpu.host.name], gpu.position])
-
-    def signatures(self, host: Host) -> list[int]:
-        return self._signatures[self.rows[host.name]]
+        return self.entries[self.rows[gpu.host.name]][gpu.position].kind
 
     def _per_host(self, key: Hashable, values: Callable[[], list[int] | Array]) -> Array:
         if key not in self._masks:
@@ -135,7 +153,6 @@ class Table:
         self.millicores, self.memory_mib, self.idle, self.count, self.host_kind, self.most_share_mib, self.open = (
             self.figures
         )
-        self.count[:] = [len(host.gpus) for host in self.hosts]
         self.linked = any(len(host.topology.levels) > 1 or host.topology.has_nvlink for host in self.hosts)
         self.linked |= len({host.topology.levels[0] for host in self.hosts if host.topology.levels}) > 1
         self.stamp, self.closed, self.slots_left = np.zeros((3, shape[0]), np.int64)
@@ -145,6 +162,9 @@ class Table:
         self.share_mib, self.whole_mib = np.full((2, *shape), -1, np.int64)
         self.mig_enabled, self.carvable = np.zeros((2, *shape), bool)
         self._signatures: list[list[int]] = [[0] * len(host.gpus) for host in self.hosts]
+        self.entries: list[list[Entry]] = [[Entry(0, 0, -1, -1, False)] * len(host.gpus) for host in self.hosts]
+        self.plain_figures: list[tuple[int, ...]] = [()] * len(self.hosts)
+        self._by_recency: OrderedDict[int, int] = OrderedDict()
         self._idle_masks = [0] * len(self.hosts)
         for row, host in enumerate(self.hosts):
             for gpu in host.gpus:
@@ -152,7 +172,6 @@ class Table:
         self.range = len(self.kinds), shape[1]
         self.row_starts = self.every * shape[1]
         self.has_mig = any(gpu.info.profiles or gpu.found for host in self.hosts for gpu in host.gpus)
-        self.host_kind[:] = self.kind[:, 0]
         self.mixed = bool(((self.kind != self.kind[:, :1]) & (self.kind > 0)).any())  # some host has GPUs of two kinds
 
     def _number(self, gpu: Gpu) -> int:
@@ -163,29 +182,38 @@ class Table:
         return number
 
     def _fill(self, row: int, host: Host) -> None:
-        self.stamp[row] = self.clock
-        closed, slots_left = fit.closed(host), max(0, MAX_SLOTS_PER_HOST - len(host.slots))
-        self.closed[row], self.slots_left[row], self.open[row] = closed or 0, slots_left, slots_left > 0 and not closed
-        self.millicores[row], self.memory_mib[row] = max(0, host.free_millicores), max(0, host.free_memory_mib)
-        signatures, idle = self._signatures[row], self._idle_masks[row]
+        self.stamp[row] = self._by_recency[row] = self.clock
+        self._by_recency.move_to_end(row)
+        signatures, entries, idle = self._signatures[row], self.entries[row], self._idle_masks[row]
         for column, gpu in enumerate(host.gpus):
             if signatures[column] != (signature := gpu.signature()):
                 signatures[column] = self.signature[row, column] = signature
-                idle = idle & ~(1 << column) | self._fill_gpu((row, column), gpu) << column
-        self.most_share_mib[row] = max(self.share_mib[row].tolist())
+                entries[column] = self._fill_gpu((row, column), gpu)
+                idle = idle & ~(1 << column) | (entries[column].whole_mib >= 0) << column
         if idle != self._idle_masks[row]:
-            self._idle_masks[row], self.idle[row] = idle, idle.bit_count()
+            self._idle_masks[row] = idle
             self.island_loss[row] = island_loss(host.topology, idle, 1, "any")
+        closed, slots_left = fit.closed(host), max(0, MAX_SLOTS_PER_HOST - len(host.slots))
+        self.closed[row], self.slots_left[row] = closed or 0, slots_left
+        self.figures[:, row] = self.plain_figures[row] = (
+            max(0, host.free_millicores),
+            max(0, host.free_memory_mib),
+            idle.bit_count(),
+            len(entries),
+            entries[0].kind if entries else 0,
+            max([-1, *(entry.share_mib for entry in entries)]),
+            slots_left > 0 and not closed,
+        )
 
-    def _fill_gpu(self, at: tuple[int, int], gpu: Gpu) -> bool:
-        mode, free = gpu.mode, gpu.free_mib
-        whole = mode is None and not isinstance(fit.offers(gpu, _ANY_WHOLE, "exclusive"), Why)
-        shared = mode != "exclusive" and not isinstance(fit.offers(gpu, _ANY_SHARE, "timeslice"), Why)
-        self.free_mib[at], self.hardware[at], self.mig_enabled[at] = free, gpu.hardware, gpu.mig_enabled
-        self.share_mib[at], self.whole_mib[at] = free if shared else -1, free if whole else -1
-        self.carvable[at] = mode in (None, "mps", "mig")
-        self.cell[at] = self.kind[at] * (CELLS + 1) + (0 if fit.unwell(gpu) else cell(free, gpu.usable_mib))
-        return whole
+    def _fill_gpu(self, at: tuple[int, int], gpu: Gpu) -> Entry:
+        mode, free, kind = gpu.mode, gpu.free_mib, self.kind.item(at)
+        whole = mode is None and fit.obstacle(gpu, _ANY_WHOLE, "exclusive") is None
+        shared = mode != "exclusive" and fit.obstacle(gpu, _ANY_SHARE, "timeslice") is None
+        left = kind * (CELLS + 1) + (0 if fit.unwell(gpu) else cell(free, gpu.usable_mib))
+        entry = Entry(kind, left, free if shared else -1, free if whole else -1, gpu.mig_enabled)
+        _, self.cell[at], self.share_mib[at], self.whole_mib[at], self.mig_enabled[at] = entry
+        self.free_mib[at], self.hardware[at], self.carvable[at] = free, gpu.hardware, mode in (None, "mps", "mig")
+        return entry
 
 
 def cell(mib: int, usable_mib: int) -> int:
