@@ -46,7 +46,7 @@ def request_message(fields: RequestFields) -> pb.Request:
 
 
 def _message(kind: Any, fields: Mapping[str, object], where: str) -> Any:
-    message, known = kind(), kind.DESCRIPTOR.fields_by_name.keys() - {"order"}
+    message, known = kind(), set(kind.DESCRIPTOR.fields_by_name) - {"order"}
     for key, value in fields.items():
         if key not in known:
             close = get_close_matches(key, known, 1)

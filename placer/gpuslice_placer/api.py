@@ -11,7 +11,7 @@ import grpc
 from gpuslice_placer.admin import Admin
 from gpuslice_placer.auth import Tokens, acting_as, require_admin
 from gpuslice_placer.config import Token
-from gpuslice_placer.engine.grants import Order
+from gpuslice_placer.engine.names import Order
 from gpuslice_placer.feed import Feed, snapshot
 from gpuslice_placer.ledger import Ledger
 from gpuslice_placer.metrics import Metrics

@@ -8,7 +8,8 @@ from typing import get_args
 
 from gpuslice_placer.auth import acting_as, require_owner
 from gpuslice_placer.config import Token
-from gpuslice_placer.engine.grants import Engine, Order
+from gpuslice_placer.engine.grants import Engine
+from gpuslice_placer.engine.names import Order
 from gpuslice_placer.engine.need import ask_of
 from gpuslice_placer.engine.records import LIVE_STATES, EndState, Grant
 from gpuslice_placer.engine.room import capacity

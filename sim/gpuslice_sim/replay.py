@@ -17,7 +17,7 @@ from pydantic import Field, model_validator
 from pydantic_core import to_json
 
 from gpuslice_placer.engine import hosts
-from gpuslice_placer.engine.grants import Order
+from gpuslice_placer.engine.names import Order, check_names
 from gpuslice_placer.engine.records import Grant
 from gpuslice_placer.views import grant_view
 from gpuslice_shared import files
@@ -69,10 +69,12 @@ class Replay:
     def answer(self, line: bytes) -> dict[str, Any]:
         try:
             try:
-                event = Event.parse(_DECODER.decode(line.decode()))
-            except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+                fields = _DECODER.decode(line.decode())
+            except BadInput:
+                raise
+            except (ValueError, RecursionError) as error:
                 raise BadInput(f"the line is not JSON: {error}") from None
-            grants = self.apply(event)
+            grants = self.apply(Event.parse(fields))
         except Error as error:
             self.summary.errors += 1
             return {"error": str(error).encode(errors="backslashreplace").decode()}
@@ -125,7 +127,7 @@ class Replay:
             engine.check_member(grant, event.member)
         live = (engine.state.names.get(order.request.name or "") for order in orders)
         ending = {g.name for g in live if g and (due := engine.timers.due(g)) and due[0] <= (event.at or 0)}
-        engine.check_names(orders, ending)
+        check_names(engine.state, orders, ending)
 
     def _act(self, event: Event, orders: list[Order]) -> list[Grant]:
         engine = self.engine

@@ -1,5 +1,7 @@
 import pytest
 
+from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.need import ask_of
 from tests.support.offline import TEN, Bench
 
 
@@ -53,3 +55,25 @@ def test_a_waiters_reason_is_that_of_now(bench):
     assert bench.acquire("w", memory="6GiB", wait=True).reason.code == "fragmented"
     bench.acquire(memory="1GiB")
     assert bench["w"].reason.code == "capacity"
+
+
+def test_every_gpu_is_counted_under_the_filter_that_removed_it():
+    bench = Bench(
+        {"name": "a", "count": 3, "gpu": TEN, "gpus": 2, "labels": {"rack": "r1"}, "cpus": 4},
+        {"name": "elsewhere", "gpu": TEN, "gpus": 5},
+        {"name": "other", "gpu": TEN | {"model": "Y"}, "gpus": 3, "labels": {"rack": "r1"}},
+    )
+    hosts.cordon(bench.engine, "a-1", True)
+    bench.acquire(memory="7GiB", hosts=["a-2"], cpus=3)
+    bench.acquire(memory="5GiB", hosts=["a-3"], gpus=2)
+    grant = bench.acquire(memory="6GiB", cpus=2, models=["x"], labels={"rack": "r1"})
+    found = bench.engine.explainer.explain(ask_of(grant.request, "ann"))
+    assert dict(found.filters) == {
+        "on a host without the labels": 5,
+        "of another model": 3,
+        "on a cordoned host": 2,
+        "with too little memory free": 3,
+        "on a host with too few CPUs free": 1,
+    }
+    assert found.nearest == "GPU 1 of a-2, on a host with too few CPUs free: 1 of the 2 asked for"
+    assert found.help == "with 1 CPU it would start now"

@@ -8,7 +8,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from gpuslice_placer.engine import hosts
-from gpuslice_placer.engine.grants import Order
+from gpuslice_placer.engine.names import Order
+from gpuslice_placer.engine.need import ask_of
 from gpuslice_placer.feed import Feed
 from gpuslice_placer.ledger import Ledger
 from gpuslice_placer.store import Store, schema
@@ -97,3 +98,19 @@ async def test_a_watcher_that_falls_too_far_behind_gets_a_new_snapshot(tmp_path,
         for name in "abc":
             await acquire(ledger, name, memory="1GiB")
         assert len((await anext(changes))["snapshot"]["grants"]) == 3
+
+
+async def test_what_was_learned_and_a_gangs_roles_survive_a_restart(tmp_path):
+    def learned(ledger):
+        while ledger.engine.learner.step():
+            pass
+        return ledger.engine.learner.prices.values.tolist(), ask_of(ledger.engine.state.names["g"].request, "ann")
+
+    async with opened(tmp_path) as ledger:
+        await acquire(ledger, "g", memory="2G", gpus=2, roles={"z": {"gpus": 1}, "a": {"gpus": 0}})
+        for number in range(20):
+            await acquire(ledger, f"r{number}", fraction=0.47)
+        before = learned(ledger)
+    async with opened(tmp_path) as ledger:
+        assert learned(ledger) == before
+        assert before[0][1][470] > 0.47**1.5

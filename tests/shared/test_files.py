@@ -7,7 +7,7 @@ from gpuslice_agent.config import AgentConfig
 from gpuslice_placer.config import PlacerConfig
 from gpuslice_shared import files
 from gpuslice_shared.errors import BadInput
-from gpuslice_shared.request import Request
+from gpuslice_shared.request import Batch, Request
 from gpuslice_sim.fleet import Fleet
 
 CLEAN = "hosts:\n  - name: n\n    gpu: H100-80GB\n    gpus: 2\n    labels: {os: 1.10, ib: true}\n"
@@ -79,5 +79,5 @@ def test_the_daemons_need_a_login_and_a_token(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
-    models = {"fleet": Fleet, "agent": AgentConfig, "placer": PlacerConfig}
+    models = {"fleet": Fleet, "agent": AgentConfig, "placer": PlacerConfig, "batch": Batch}
     assert _config.load(path) if path.stem == "client" else files.load(models.get(path.stem, Request), path)

@@ -1,7 +1,7 @@
 """The engine on a fleet given as a list of hosts."""
 
 from gpuslice_placer.engine import hosts
-from gpuslice_placer.engine.grants import Order
+from gpuslice_placer.engine.names import Order
 from gpuslice_placer.views import grant_view
 from gpuslice_shared.request import Request
 from gpuslice_shared.wire import GpuStatus
@@ -31,6 +31,12 @@ class Bench:
         grant = self.submit(name, **fields)
         self.settle()
         return self[grant.name]
+
+    def batch(self, *requests, dry_run=False):
+        orders = [Order(Request.parse(request), request.get("user", "ann")) for request in requests]
+        grants = self.engine.acquire(orders, dry_run=dry_run)
+        self.settle()
+        return grants if dry_run else [self[grant.name] for grant in grants]
 
     def release(self, name):
         self.engine.end(self.state.find(name), "released")

@@ -177,7 +177,7 @@ def _concessions(need: Need, seen: Survey) -> Iterator[tuple[Need, str]]:
             max(0, min(need.millicores, host.free_millicores)),
             max(0, min(need.host_memory_mib, host.free_memory_mib)),
         )
-        words = [f"{cpus / 1000:g} CPUs"] * (cpus < need.millicores)
+        words = [f"{cpus / 1000:g} CPU" + "s" * (cpus != 1000)] * (cpus < need.millicores)
         words += [f"{format_size(memory)} of host memory"] * (memory < need.host_memory_mib)
         yield need._replace(millicores=cpus, host_memory_mib=memory), f"with {' and '.join(words)} it"
     if 0 < seen.most_fitting < need.gpus:

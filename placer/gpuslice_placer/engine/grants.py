@@ -1,10 +1,10 @@
 """A grant's life, from the request to its end."""
 
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from gpuslice_placer.engine.explain import Explainer
 from gpuslice_placer.engine.learning import Learner
+from gpuslice_placer.engine.names import Order, check_names
 from gpuslice_placer.engine.need import Ask, ask_of
 from gpuslice_placer.engine.plan import Planner, fixed_prices
 from gpuslice_placer.engine.records import EndState, Grant, Reason, Slot, replace
@@ -12,19 +12,12 @@ from gpuslice_placer.engine.search import Plan
 from gpuslice_placer.engine.state import Changes, State
 from gpuslice_placer.engine.timers import Timers
 from gpuslice_placer.engine.trial import Trial
-from gpuslice_shared.errors import BadInput, Blocked, Conflict
+from gpuslice_shared.errors import BadInput, Blocked
 from gpuslice_shared.fields import Policy
 from gpuslice_shared.request import Request
 
 _MOST_OBSERVED = 64  # members of one gang, so that it cannot push all else out of the history
 MOST_FAILURES = 32
-
-
-class Order(NamedTuple):
-    request: Request
-    user: str
-    attempt: str = ""
-    must_be_new: bool = False
 
 
 class Engine:
@@ -68,7 +61,7 @@ class Engine:
 
     def acquire(self, orders: Sequence[Order], *, dry_run: bool = False) -> list[Grant]:
         """Plan the requests together. A dry run answers as if, and changes nothing."""
-        known = self.check_names(orders)
+        known = check_names(self.state, orders)
         fresh = [order for at, order in enumerate(orders) if known[at] is None]
         asks = [ask_of(order.request, order.user) for order in fresh]
         plans = self.planner.place_many(asks, [order.request.priority for order in fresh]) if fresh else []
@@ -79,24 +72,6 @@ class Engine:
                 next(made) if found is None else grants[found] if isinstance(found, int) else self.current(found)
             )
         return grants
-
-    def check_names(self, orders: Sequence[Order], ignore: Container[str] = ()) -> list[Grant | int | None]:
-        """For each order, the live grant or the earlier order that it repeats. A clash is an error."""
-        first: dict[str, int] = {}
-        known: list[Grant | int | None] = []
-        for at, order in enumerate(orders):
-            name = order.request.name or ""
-            if (grant := self.state.names.get(name)) and name not in ignore:
-                _require_repeat(order, grant)
-                known.append(grant)
-            elif name and first.setdefault(name, at) != at:
-                earlier = orders[first[name]]
-                if earlier.user != order.user or earlier.request.differences(order.request):
-                    raise Conflict(f"name: two different requests are named {name!r}")
-                known.append(first[name])
-            else:
-                known.append(None)
-        return known
 
     def renew(self, grant: Grant) -> None:
         self.timers.renew(grant, self.now)
@@ -257,18 +232,6 @@ class Engine:
         if not grant.live:
             self.timers.forget(grant)
         return self.state.put(grant)
-
-
-def _require_repeat(order: Order, grant: Grant) -> None:
-    if grant.user != order.user:
-        raise Conflict(f"name: {grant.name!r} is another user's live grant; choose another name")
-    if grant.state == "draining":
-        hosts = ", ".join(sorted({slot.host for slot in grant.slots if slot.state != "ended"}))
-        raise Blocked(f"name: {grant.name!r} is still draining on {hosts}; choose another name, or ask again later")
-    if differing := order.request.differences(grant.request):
-        raise Conflict(f"name: the live grant {grant.name!r} differs in {', '.join(differing)}; choose another name")
-    if order.must_be_new and not (order.attempt and order.attempt == grant.attempt):
-        raise Conflict(f"name: {grant.name!r} is a live grant; choose another name")
 
 
 def _ending(grant: Grant) -> tuple[Slot, ...]:

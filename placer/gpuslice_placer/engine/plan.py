@@ -1,7 +1,5 @@
 """Plans gangs and batches: greedily where that places everything, by search where it does not."""
 
-import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -12,17 +10,16 @@ from gpuslice_placer.engine.cluster import Host
 from gpuslice_placer.engine.need import Ask, Need
 from gpuslice_placer.engine.prices import Prices, unlearned
 from gpuslice_placer.engine.rank import Ranker
+from gpuslice_placer.engine.repair import repair
 from gpuslice_placer.engine.room import least_mib, possible_groups, room
-from gpuslice_placer.engine.search import Budget, Item, Plan, Search
+from gpuslice_placer.engine.search import DEEPEST, Budget, Item, Plan, search, total_value
 from gpuslice_placer.engine.table import Array, Table
 from gpuslice_placer.engine.trial import Trial
 from gpuslice_shared.fields import Policy
 
 SMALL = 12  # members, up to which a search gets the larger budget
-_SMALL_BUDGET, _LARGE_BUDGET, _REPAIR_BUDGET = 60_000, 12_000, 400
-_DEEPEST = 128
+_SMALL_BUDGET, _LARGE_BUDGET, _INNER_BUDGET = 60_000, 12_000, 400
 _GROUPS_TRIED = 32
-_NEIGHBOURHOOD = 10  # members that one repair may move
 
 
 def fixed_prices(table: Table, policy: Policy) -> Callable[[], Prices]:
@@ -122,10 +119,10 @@ class Planner:
 
     def _search_gang(self, ask: Ask, within: Array | None, budget: Budget) -> Plan | None:
         least = self._least(set(ask.counts))
-        if len(ask.members) <= _DEEPEST:
+        if len(ask.members) <= DEEPEST:
             share = Budget(budget.left if len(ask.members) <= SMALL or ask.spread or ask.together else budget.left // 4)
             before = share.left
-            plans = self._search([Item(ask, 1, least)], self._hosts_for(list(ask.counts), within), 0, share)
+            plans = search(self.table, [Item(ask, 1, least)], self._hosts_for(list(ask.counts), within), 0, share)
             budget.spend(before - max(0, share.left))
             if plans or share.exact:
                 return plans[0] if plans else None
@@ -141,19 +138,19 @@ class Planner:
     def _joint(self, items: list[Item], budget: Budget) -> list[Plan | None]:
         order = sorted(range(len(items)), key=lambda i: (-items[i].weight, items[i].ask.difficulty))
         best: list[Plan | None] = [None] * len(items)
-        wanted = range(len(items))
+        wanted = order
         for ranker in self._rankers:
             plans = self._greedy_batch(ranker, items, order, budget)
             if ranker is self.ranker:  # what does not fit even alone is no reason to search
                 alone = cache(lambda ask: self.place(ask, budget) is not None)
-                wanted = [i for i in order if plans[i] or alone(items[i].ask)]  # type: ignore[assignment]
-            best = max(best, plans, key=partial(_value, items))
+                wanted = [i for i in order if plans[i] or alone(items[i].ask)]
+            best = max(best, plans, key=partial(total_value, items))
             if all(best[i] for i in wanted):
                 return best
         if sum(len(items[i].ask.members) for i in wanted) > SMALL:
-            return self._repair(items, best, list(wanted), budget)
+            return repair(self.table, items, best, wanted, budget)
         hosts = self._hosts_for([need for i in wanted for need in items[i].ask.counts], None)
-        if found := self._search([items[i] for i in wanted], hosts, _value(items, best), budget):
+        if found := search(self.table, [items[i] for i in wanted], hosts, total_value(items, best), budget):
             for i, plan in zip(wanted, found, strict=True):
                 best[i] = plan
         return best
@@ -169,50 +166,11 @@ class Planner:
                 if ask.simple:
                     plans[i] = [choice] if (choice := ranker.choose(ask.members[0].need)) else None
                 else:
-                    plans[i] = self.place(ask, Budget(_REPAIR_BUDGET))
+                    plans[i] = self.place(ask, Budget(_INNER_BUDGET))
                 trial.book_all(plans[i], ask)
                 if not plans[i]:
                     hopeless.add(ask)
         return plans
-
-    def _repair(
-        self, items: list[Item], plans: list[Plan | None], wanted: list[int], budget: Budget
-    ) -> list[Plan | None]:
-        """Again and again: lift the members of a few GPUs, add some that were left out, and place those exactly."""
-        chance = random.Random(0)  # the same batch on the same fleet gets the same plan
-        budget.exact = False
-        with Trial(self.table) as trial:
-            bookings = {i: trial.book_all(plans[i], items[i].ask) for i in wanted}
-            while (out := [i for i in wanted if not plans[i]]) and budget.spend(len(wanted) // 16 + 20):
-                chosen = chance.sample(out, min(2, len(out)))
-                if not self._could_gain(items, plans, wanted, out):
-                    break
-                chosen += _neighbours(plans, wanted, chance)
-                for i in chosen:
-                    for booking in bookings[i]:
-                        trial.unbook(booking)
-                subset, old = [items[i] for i in chosen], [plans[i] for i in chosen]
-                hosts = list({choice.host.name: choice.host for plan in old for choice in plan or ()}.values())
-                share = Budget(_REPAIR_BUDGET)
-                # One less than the old value, so that equally good layouts are visited too.
-                found = self._search(subset, hosts, _value(subset, old) - 1, share)
-                budget.spend(_REPAIR_BUDGET - max(0, share.left))
-                for i, plan in zip(chosen, found or old, strict=True):
-                    plans[i], bookings[i] = plan, trial.book_all(plan, items[i].ask)
-        return plans
-
-    def _could_gain(self, items: list[Item], plans: list[Plan | None], wanted: list[int], out: list[int]) -> bool:
-        """Rearranging equal requests, or a fleet that is full, helps nobody."""
-        self.table.sync()
-        if len({items[i].ask for i in wanted}) == 1 and items[out[0]].ask.simple:
-            return False
-        return bool(self.table.free_mib[self.table.open > 0].any()) or not all(items[i].mib for i in out)
-
-    def _search(self, items: list[Item], hosts: list[Host], floor: int, budget: Budget) -> list[Plan | None] | None:
-        if sum(len(item.ask.members) for item in items) > _DEEPEST:
-            return None
-        with Trial(self.table) as trial:
-            return Search(items, hosts, trial, budget).better_than(floor)
 
     def _hosts_for(self, needs: list[Need], within: Array | None) -> list[Host]:
         """Those where any of the needs fits, the roomiest first."""
@@ -224,24 +182,3 @@ class Planner:
         table = self.table
         table.sync()
         return {need: least_mib(table, need) for need in needs}
-
-
-def _value(items: Sequence[Item], plans: Sequence[Plan | None]) -> int:
-    return sum(item.value for item, plan in zip(items, plans, strict=True) if plan)
-
-
-def _neighbours(plans: list[Plan | None], wanted: list[int], chance: random.Random) -> list[int]:
-    """The requests on a few GPUs, most often on those with room to spare."""
-    on_gpu: dict[str, list[int]] = {}
-    spare = Counter[str]()
-    for i in wanted:
-        for choice in plans[i] or ():
-            for place in [device.gpu for device in choice.devices] or [choice.host.name]:
-                on_gpu.setdefault(place, []).append(i)
-                spare[place] = choice.host.by_uuid[place].free_mib if choice.devices else 0
-    chosen: dict[int, None] = {}
-    for place in sorted(on_gpu, key=lambda place: chance.random() * (0.25 if spare[place] else 1)):
-        if len(chosen) >= _NEIGHBOURHOOD:
-            break
-        chosen |= dict.fromkeys(on_gpu[place][:_NEIGHBOURHOOD])
-    return list(chosen)

@@ -71,7 +71,8 @@ class Ranker:
         table.sync()
         if (prices := self._current()) is not self._prices or self._layout != table.layout:
             self._prices, self._layout = prices, table.layout
-            self._values, self._scale = prices.values.ravel(), prices.scale.tolist()
+            self._values = prices.values.ravel()
+            self._scale: list[float] = prices.scale.tolist()
             self._usable = np.array([max(1, kind.usable_mib) for kind in table.kinds])
             self._cache.clear()
             self._as_they_are.clear()

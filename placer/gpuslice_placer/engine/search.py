@@ -11,9 +11,11 @@ from gpuslice_placer.engine.fit import Choice
 from gpuslice_placer.engine.links import best_set, positions
 from gpuslice_placer.engine.need import Ask, Need
 from gpuslice_placer.engine.records import Device
+from gpuslice_placer.engine.table import Table
 from gpuslice_placer.engine.trial import Trial
 
 Plan = list[Choice]  # one for each member, in the ask's order
+DEEPEST = 128  # members
 _MOST_HOSTS = 64
 
 
@@ -48,7 +50,21 @@ class Item:
         return self.weight * (self.mib * 2**20 + 1)
 
 
-class Search:
+def total_value(items: Sequence[Item], plans: Sequence[Plan | None]) -> int:
+    return sum(item.value for item, plan in zip(items, plans, strict=True) if plan)
+
+
+def search(
+    table: Table, items: Sequence[Item], hosts: Sequence[Host], floor: int, budget: Budget
+) -> list[Plan | None] | None:
+    """The best plans on those hosts, if they are worth more than `floor`."""
+    if sum(len(item.ask.members) for item in items) > DEEPEST:
+        return None
+    with Trial(table) as trial:
+        return _Search(items, hosts, trial, budget).better_than(floor)
+
+
+class _Search:
     def __init__(self, items: Sequence[Item], hosts: Sequence[Host], trial: Trial, budget: Budget) -> None:
         self._trial, self._budget = trial, budget
         # Strong modes first, since a weaker request can join a GPU that they have set up, but not the other way round.
@@ -75,7 +91,6 @@ class Search:
         self._keys = {host.name: self._keys[host.name] for host in self._hosts}
 
     def better_than(self, value: int) -> list[Plan | None] | None:
-        """The best plans, if they are worth more than that."""
         self._best = value, None
         self._next_ask(0, 0)
         if (best := self._best[1]) is None:

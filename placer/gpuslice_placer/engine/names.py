@@ -1,0 +1,47 @@
+"""A request's name is its idempotency key among the live grants."""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from gpuslice_placer.engine.records import Grant
+from gpuslice_placer.engine.state import State
+from gpuslice_shared.errors import Blocked, Conflict
+from gpuslice_shared.request import Request
+
+
+class Order(NamedTuple):
+    request: Request
+    user: str
+    attempt: str = ""
+    must_be_new: bool = False
+
+
+def check_names(state: State, orders: Sequence[Order], ignore: Container[str] = ()) -> list[Grant | int | None]:
+    """For each order, the live grant or the earlier order that it repeats. A clash is an error."""
+    first: dict[str, int] = {}
+    known: list[Grant | int | None] = []
+    for at, order in enumerate(orders):
+        name = order.request.name or ""
+        if (grant := state.names.get(name)) and name not in ignore:
+            _require_repeat(order, grant)
+            known.append(grant)
+        elif name and first.setdefault(name, at) != at:
+            earlier = orders[first[name]]
+            if earlier.user != order.user or earlier.request.differences(order.request):
+                raise Conflict(f"name: two different requests are named {name!r}")
+            known.append(first[name])
+        else:
+            known.append(None)
+    return known
+
+
+def _require_repeat(order: Order, grant: Grant) -> None:
+    if grant.user != order.user:
+        raise Conflict(f"name: {grant.name!r} is another user's live grant; choose another name")
+    if grant.state == "draining":
+        hosts = ", ".join(sorted({slot.host for slot in grant.slots if slot.state != "ended"}))
+        raise Blocked(f"name: {grant.name!r} is still draining on {hosts}; choose another name, or ask again later")
+    if differing := order.request.differences(grant.request):
+        raise Conflict(f"name: the live grant {grant.name!r} differs in {', '.join(differing)}; choose another name")
+    if order.must_be_new and not (order.attempt and order.attempt == grant.attempt):
+        raise Conflict(f"name: {grant.name!r} is a live grant; choose another name")

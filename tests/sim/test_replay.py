@@ -1,0 +1,104 @@
+import json
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gpuslice_sim.fleet import Fleet
+from gpuslice_sim.replay import Replay
+from tests.support.cluster import GPUSLICE
+from tests.support.offline import TEN
+
+FLEET = {"hosts": [{"name": "n", "gpu": TEN}]}
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def send():
+    replay = Replay(Fleet.parse(FLEET))
+
+    def send(line=None, **event):
+        answer = replay.answer(line or json.dumps(event).encode())
+        return answer.get("error") or [(grant["name"], grant["state"]) for grant in answer["grants"]]
+
+    return send
+
+
+def test_an_answer_has_what_was_named_and_what_changed(send):
+    assert send(op="acquire", requests=[{"name": "a"}]) == [("a", "active")]
+    assert send(op="acquire", requests=[{"name": "b", "wait": True}, {"name": "a"}]) == [
+        ("b", "pending"),
+        ("a", "active"),
+    ]
+    assert send(op="tick", at=5) == send(op="host_down", host="n") == []
+    assert send(op="release", name="a") == [("a", "draining")]
+    assert send(op="host_up", host="n") == [("a", "released"), ("b", "active")]
+    assert send(op="release", name="a") == [("a", "released")]
+    assert send(op="acquire", requests=[{"name": "c"}], dry_run=True) == [("c", "refused")]
+    assert send(op="show") == [("b", "active")]
+
+
+def test_timers_fire_at_their_own_times(send):
+    for name in "abc":
+        send(op="acquire", requests=[{"name": name, "wait": True, "time_limit": "10s"}])
+    assert send(op="tick", at=25) == [("a", "expired"), ("b", "expired"), ("c", "active")]
+    assert send(op="acquire", at=30, requests=[{"name": "c", "memory": "1G", "ttl": "5s"}]) == [
+        ("c", "expired"),
+        ("c", "active"),
+    ]
+    send(op="renew", at=34, name="c")
+    assert send(op="tick", at=38) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"{", "the line is not JSON"),
+        (b"\xff", "the line is not JSON"),
+        (b"[]", "must be a mapping"),
+        (b'{"at": 1' + b"0" * 5000 + b"}", "the line is not JSON"),
+        (b'{"at": 1, "op": "tick"}', "at: 1 is before 5"),
+        (b'{"at": NaN, "op": "tick"}', "at: "),
+        (b'{"at": 99, "at": 98, "op": "tick"}', "at: is given twice"),
+        (b'{"at": 99, "op": "dance"}', "op: must be"),
+        (b'{"at": 99, "op": "release"}', "name: is required"),
+        (b'{"at": 99, "op": "tick", "name": "a"}', "name: does not go with tick"),
+        (b'{"at": 99, "op": "release", "name": "never"}', "name: no grant"),
+        (b'{"at": 99, "op": "release", "name": "a", "member": 3}', "member: "),
+        (b'{"at": 99, "op": "host_down", "host": "x"}', "host: no host"),
+        (
+            b'{"at": 99, "op": "acquire", "requests": [{"name": "ok", "gpus": 0}, {"memory": 4}]}',
+            "requests[1].memory: ",
+        ),
+        (b'{"at": 9, "op": "acquire", "requests": [{"name": "ok", "gpus": 0}, {"name": "a"}]}', "name: the live grant"),
+    ],
+)
+def test_a_bad_line_changes_nothing_not_even_the_time(send, line, message):
+    send(op="acquire", at=5, requests=[{"name": "a", "ttl": "30s"}])
+    assert send(line).startswith(message)
+    assert send(op="show", at=6) == [("a", "active")]
+
+
+def test_each_answer_comes_before_the_next_line_is_read():
+    command = [*GPUSLICE, "replay", EXAMPLES / "fleet.yaml", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as replay:
+        for line, key in ((b'\xef\xbb\xbf{"op": "tick"}\r\n', "grants"), (b'\n{"\\ud800": 1}\n', "error")):
+            replay.stdin.write(line)
+            assert list(json.loads(replay.stdout.readline())) == [key]
+    assert replay.returncode == 0
+
+
+def test_a_file_gets_a_progress_bar_and_a_summary():
+    leader, follower = pty.openpty()
+    command = [*GPUSLICE, "replay", EXAMPLES / "fleet.yaml", EXAMPLES / "events.jsonl", "--summary"]
+    summary = subprocess.check_output(command, stderr=follower, text=True)
+    assert b"100%" in os.read(leader, 2**16)
+    os.close(leader)
+    os.close(follower)
+    assert summary.splitlines() == [
+        "4 requests: 2 active, 1 refused (unmatched), 1 released",
+        "14 GPUs: 35.71% allocated at the end, 64.29% at most, 50.00% on average over 2m",
+        "Waits of those that started: mean 20s, p99 59s",
+    ]
