@@ -79,10 +79,8 @@ class Service:
 
         def explain(engine: Engine) -> View:
             if grant.reason is None:
-                needs = (member.need for member in ask.members)
                 places = (
-                    why_there(s, need, engine.state.hosts.get(s.host))
-                    for s, need in zip(grant.slots, needs, strict=False)
+                    why_there(slot, ask, at, engine.state.hosts.get(slot.host)) for at, slot in enumerate(grant.slots)
                 )
                 return {"summary": "\n".join(places) or f"It is {grant.state}."}
             if grant.state not in ("pending", "refused"):

@@ -25,6 +25,8 @@ MODES: tuple[Mode, ...] = ("timeslice", "mps", "mig", "exclusive")  # weakest is
 Policy = Literal["fragmentation", "best-fit", "spread"]
 SliceLength = Literal["short", "medium", "long"]
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+# What could break a line of a log or a terminal, or reorder it. Joiners, as in emoji and Persian, are text.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 T = TypeVar("T")
 
 
@@ -35,7 +37,7 @@ def host_name(text: str) -> str:
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
+    if _CONTROL.search(text):
         raise BadInput(f"{text!r} holds a control character")
     return text
 

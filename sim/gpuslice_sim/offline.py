@@ -1,10 +1,11 @@
 """The placer's engine over a fleet file, with agents that confirm everything at once."""
 
+from collections.abc import Iterator
 from uuid import NAMESPACE_OID, uuid5
 
 from gpuslice_placer.engine import hosts
 from gpuslice_placer.engine.grants import Engine
-from gpuslice_placer.engine.records import Device, Grant, Slot
+from gpuslice_placer.engine.records import Device, Grant, Slot, replace
 from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.inventory import idle_report, inventory
 
@@ -25,24 +26,35 @@ class OfflineFleet:
         while changes := state.take_changes():
             for grant_id, (before, after) in changes.grants.items():
                 changed[grant_id] = (changed.get(grant_id, (before,))[0], after)
-            for name in sorted(changes.commanded | changes.announced):
-                if state.hosts[name].up:
-                    for slot in [slot for slot in state.hosts[name].slots.values() if slot.state != "ready"]:
-                        self._confirm(slot)
+            touched = (state.hosts[name] for name in sorted(changes.commanded | changes.announced))
+            engine.confirm(
+                [
+                    self._done(slot)
+                    for host in touched
+                    if host.up
+                    for slot in host.slots.values()
+                    if slot.state != "ready"
+                ]
+            )
             engine.settle()
         return changed
 
-    def _confirm(self, slot: Slot) -> None:
+    def stops(self, now: float) -> Iterator[float]:
+        """Yields each time at which a timer is due, and then `now`. The caller moves the engine there and settles."""
+        while (due := self.engine.timers.next_due()) is not None and due < now:
+            yield max(due, self.engine.now)
+        yield now
+
+    def _done(self, slot: Slot) -> Slot:
         if slot.state == "ending":
-            self.engine.slot_ended(slot)
-            return
+            return replace(slot, state="ended")
         host = self.engine.state.hosts[slot.host]
         for device in slot.devices:
             gpu = host.by_uuid[device.gpu]
             if gpu.mig_enabled != (device.isolation == "mig"):
                 gpu.mig_enabled = not gpu.mig_enabled
                 self.engine.state.touch(host, freed=True)
-        self.engine.slot_ready(slot, tuple(map(_uuid, slot.devices)), {})
+        return replace(slot, state="ready", uuids=tuple(map(_uuid, slot.devices)))
 
 
 def _uuid(device: Device) -> str:

@@ -1,6 +1,7 @@
 """`gpuslice replay`: the live placer's engine, on a virtual clock."""
 
 import codecs
+import copy
 import gc
 import json
 import os
@@ -17,6 +18,7 @@ from pydantic import Field, model_validator
 from pydantic_core import to_json
 
 from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.grants import Engine
 from gpuslice_placer.engine.names import Order, check_names
 from gpuslice_placer.engine.records import Grant
 from gpuslice_placer.views import grant_view
@@ -85,10 +87,10 @@ class Replay:
         engine = self.engine
         orders = [Order(request, request.user or self._user) for request in event.requests or ()]
         self._check(event, orders)
-        if event.at is not None:
-            while (due := engine.timers.next_due()) is not None and due < event.at:
-                self._advance(max(due, engine.now))
-            self._advance(event.at)
+        for now in () if event.at is None else self._fleet.stops(event.at):
+            self.summary.advance(now)
+            engine.advance(now)
+            self._settle()
         named = self._act(event, orders)
         self._settle()
         changed, self._unreported = self._unreported, {}
@@ -101,12 +103,10 @@ class Replay:
             for grant in named
         ]
         others = [new for old, new in changed.values() if old is None or _shown(old) != _shown(new)]
-        # Those that ended come first, so that a reader who keeps grants by name is left with the newest.
-        older = [grant for grant in others if any(grant.name == each.name for each in grants)]
-        return [
-            grant if not grant.id else engine.current(grant)
-            for grant in (*older, *grants, *(g for g in others if g not in older))
-        ]
+        if others:  # an earlier grant of the same name comes first, so that a reader who goes by name keeps the newest
+            names = {grant.name for grant in grants}
+            grants = [*(g for g in others if g.name in names), *grants, *(g for g in others if g.name not in names)]
+        return [engine.current(grant) if grant.id else grant for grant in grants]
 
     def learn(self) -> None:
         """Between lines, while the reader is busy with the answer. On the virtual clock it takes no time."""
@@ -121,13 +121,20 @@ class Replay:
             raise BadInput(f"at: {event.at:g} is before {engine.now:g}, and time never falls")
         if event.host:
             hosts.host_named(engine, event.host)
-        if event.name and not (grant := engine.state.find(event.name) or self._ended.get(event.name)):
+        if event.name and not (engine.state.find(event.name) or event.name in self._ended):
             raise NotFound(f"name: no grant is named {event.name!r}")
-        if event.name and event.member is not None and grant and grant.live:
-            engine.check_member(grant, event.member)
-        live = (engine.state.names.get(order.request.name or "") for order in orders)
-        ending = {g.name for g in live if g and (due := engine.timers.due(g)) and due[0] <= (event.at or 0)}
-        check_names(engine.state, orders, ending)
+        try:
+            _check_grants(engine, event, orders)
+        except Error:
+            due = engine.timers.next_due()
+            if event.at is None or due is None or due > event.at:
+                raise
+            # The grant in the way may be gone by then, which only letting the time pass can tell.
+            future = copy.deepcopy(self._fleet)
+            for now in future.stops(event.at):
+                future.engine.advance(now)
+                future.settle()
+            _check_grants(future.engine, event, orders)
 
     def _act(self, event: Event, orders: list[Order]) -> list[Grant]:
         engine = self.engine
@@ -145,17 +152,18 @@ class Replay:
             return [grant]
         return [engine.end(grant, "released") if event.member is None else engine.finish(grant, event.member)]
 
-    def _advance(self, now: float) -> None:
-        self.summary.advance(now)
-        self.engine.advance(now)
-        self._settle()
-
     def _settle(self) -> None:
         for grant_id, (old, new) in self._fleet.settle().items():
             self._unreported[grant_id] = self._unreported.get(grant_id, (old,))[0], new
             self.summary.count(old, new)
             if not new.live:
                 self._ended[new.name] = new
+
+
+def _check_grants(engine: Engine, event: Event, orders: list[Order]) -> None:
+    check_names(engine.state, orders)
+    if event.member is not None and (grant := engine.state.find(event.name or "")):
+        engine.check_member(grant, event.member)
 
 
 def _shown(grant: Grant) -> tuple[object, ...]:

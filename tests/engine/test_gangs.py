@@ -3,6 +3,7 @@ import random
 import pytest
 
 from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.records import replace
 from gpuslice_shared.errors import BadInput, Conflict
 from gpuslice_shared.request import Request
 from tests.support.offline import TEN, Bench, outcome, places
@@ -74,7 +75,7 @@ def test_a_gang_goes_on_whole_or_not_at_all_when_one_host_fails_to_prepare():
             "g", members=members, gpus=2, hosts=["n-1", "n-2", "n-3", "n-4"][: 2 * members - 2]
         ).slots
         for slot in ready:
-            bench.engine.slot_ready(slot, tuple(device.gpu for device in slot.devices), {})
+            bench.engine.confirm([replace(slot, state="ready")])
         assert bench["g"].state == "preparing"
         bench.engine.slot_failed(broken, broken.devices[0].gpu, "it broke")
         bench.settle()
@@ -119,8 +120,9 @@ def test_together_takes_the_tightest_clique():
     [
         ({"members": 7}, "gang", "Only 5 of its 7 members fit now; 5 members would start now."),
         ({"members": 4, "spread": "host"}, "gang", "each with its own host; without spread it would start now"),
-        ({"members": 2, "spread": "rack"}, "unmatched", "only 0 of its 2 members, each with its own rack"),
+        ({"members": 2, "spread": "rack"}, "unmatched", "No host has the label rack; without spread it could fit"),
         ({"roles": {"a": {}, "b": {"memory": "11G"}}}, "unmatched", "Role b: No host could hold 11 GiB"),
+        ({"roles": {"a": {"gpus": 0}, "b": {"hosts": "n-1"}}}, "gang", "Role b: No room for 1 whole GPU: 0 matching"),
         ({"members": 2, "hosts": ["n-1"]}, "capacity", "0 matching GPUs are idle"),
     ],
 )
@@ -171,3 +173,34 @@ def test_a_large_batch_cut_from_whole_gpus_is_nearly_all_put_back(seed):
     sizes = [256 * part for low, high in cuts for part in (low, high - low, 40 - high)]
     grants = Bench({"name": "n", "count": 2, "gpu": TEN, "gpus": 8}).batch(*[{"memory": f"{size}M"} for size in sizes])
     assert sum(size for size, grant in zip(sizes, grants, strict=True) if grant.slots) >= 0.98 * sum(sizes)
+
+
+def test_together_still_minds_nvlink_and_isolation():
+    bench = Bench(
+        {"name": "pcie", "gpu": "H100-80GB", "topology": "pcie-4"},
+        {"name": "sxm", "gpu": "H100-80GB", "topology": "nvswitch-18"},
+    )
+    assert {host for host, *_ in places(bench.acquire(members=2, gpus=2, together="host"))} == {"sxm"}
+    bench.acquire(gpus=3, hosts=["pcie"])
+    bench.acquire(mig_profile="1g.10gb", hosts=["pcie"])
+    assert {slot.devices[0].isolation for slot in bench.acquire(members=2, memory="5G", together="host").slots} == {
+        "timeslice"
+    }
+
+
+@pytest.mark.parametrize(
+    ("count", "request_"),
+    [
+        (40, {"together": "host", "roles": {"a": {"members": 2}, "b": {"cpus": 1}}}),
+        (70, {"roles": {"a": {"members": 140}, "b": {"memory": "1G"}}}),
+        (70, {"roles": {"a": {"members": 71, "memory": "6G"}, "b": {"members": 70, "memory": "7G"}}}),
+        (70, {"gpus": 0, "roles": {"a": {"members": 70, "cpus": 64}, "b": {"members": 70, "cpus": 1}}}),
+    ],
+)
+def test_roles_that_fit_apart_but_never_together_are_unmatched(count, request_):
+    assert outcome(Bench(FOUR | {"count": count}).acquire(wait=True, **request_)) == "refused/unmatched"
+
+
+@pytest.mark.parametrize("later", [{"cpus": 1}, {"user": "amy"}, {}])
+def test_of_equals_in_a_batch_the_earlier_wins(later):
+    assert [grant.state for grant in Bench({"name": "n", "gpu": TEN}).batch({}, later)] == ["active", "refused"]

@@ -1,6 +1,7 @@
 import pytest
 
 from gpuslice_placer.engine import hosts
+from gpuslice_placer.engine.records import replace
 from gpuslice_placer.views import host_view
 from gpuslice_shared.errors import Blocked, Conflict
 from gpuslice_shared.wire import DeviceSpec, SlotSpec, SlotStatus
@@ -99,7 +100,7 @@ def test_a_silent_host_keeps_its_grants_and_what_it_was_preparing_goes_elsewhere
     bench.acquire("filler", hosts=["b"])
     (slot,) = bench.submit("moved").slots
     bench.engine.end(bench["filler"], "released")
-    bench.engine.slot_ended(bench["filler"].slots[0])
+    bench.engine.confirm([replace(bench["filler"].slots[0], state="ended")])
     bench.engine.advance(21)
     bench.report("b")
     hosts.mark_silent(bench.engine, 20)

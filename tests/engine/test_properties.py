@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gpuslice_placer.engine import fit
 from gpuslice_placer.engine.need import need_of
 from gpuslice_placer.engine.rank import Ranker
+from gpuslice_placer.engine.records import replace
 from gpuslice_placer.engine.room import capacity
 from gpuslice_placer.views import host_view
 from gpuslice_shared.request import Request
@@ -148,7 +149,7 @@ def test_a_dry_run_and_an_undo_leave_the_state_exactly(specs, steps, requests):
     ]
     for grant in list(bench.state.grants.values())[::2]:
         for slot in bench.engine.end(grant, "released").slots:
-            bench.engine.slot_ended(slot)
+            bench.engine.confirm([replace(slot, state="ended")])
     bench.engine.settle()
     bench.engine.undo(bench.state.take_changes())
     assert picture(bench) == before

@@ -179,9 +179,7 @@ def test_an_active_grant_is_told_why_there():
 
     def why(**request):
         grant = bench.acquire(**request)
-        return why_there(
-            grant.slots[0], ask_of(grant.request, "ann").members[0].need, bench.state.hosts[grant.slots[0].host]
-        )
+        return why_there(grant.slots[0], ask_of(grant.request, "ann"), 0, bench.state.hosts[grant.slots[0].host])
 
     assert why(mig_profile="1g.10gb").endswith(
         "idle, with 79.17 GiB free; 1g.10gb at 6 keeps the most other placements open."

@@ -52,6 +52,10 @@ def test_a_field_that_is_not_supported_is_refused(fields):
         Request.parse(fields)
 
 
+def test_a_name_may_be_in_any_script():
+    assert Request.parse({"name": "می\u200cرود 👩\u200d🔬"}).name == "می\u200cرود 👩\u200d🔬"
+
+
 def test_a_request_comes_back_from_its_own_fields():
     request = Request.parse(
         {"memory": "1.5g", "isolation": "MPS", "models": "h100", "ttl": "0.5s", "time_limit": "100d"}

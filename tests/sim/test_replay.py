@@ -66,7 +66,7 @@ def test_timers_fire_at_their_own_times(send):
         (b'{"at": 99, "op": "release"}', "name: is required"),
         (b'{"at": 99, "op": "tick", "name": "a"}', "name: does not go with tick"),
         (b'{"at": 99, "op": "release", "name": "never"}', "name: no grant"),
-        (b'{"at": 99, "op": "release", "name": "a", "member": 3}', "member: "),
+        (b'{"at": 9, "op": "release", "name": "a", "member": 3}', "member: "),
         (b'{"at": 99, "op": "host_down", "host": "x"}', "host: no host"),
         (
             b'{"at": 99, "op": "acquire", "requests": [{"name": "ok", "gpus": 0}, {"memory": 4}]}',
@@ -102,3 +102,15 @@ def test_a_file_gets_a_progress_bar_and_a_summary():
         "14 GPUs: 35.71% allocated at the end, 64.29% at most, 50.00% on average over 2m",
         "Waits of those that started: mean 20s, p99 59s",
     ]
+
+
+def test_a_name_clashes_only_if_it_is_still_live_at_the_lines_time(send):
+    for name in "ab":
+        send(op="acquire", requests=[{"name": name, "wait": True, "time_limit": "10s"}])
+    assert send(op="acquire", at=100, requests=[{"name": "b", "time_limit": "5s"}])[-2:] == [
+        ("b", "active"),
+        ("a", "expired"),
+    ]
+    send(op="host_down", host="n")
+    assert "still draining" in send(op="acquire", at=200, requests=[{"name": "b"}])
+    assert send(op="show", at=101) == [("b", "active")]

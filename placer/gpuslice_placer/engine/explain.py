@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from gpuslice_placer.engine import fit, wording
 from gpuslice_placer.engine.cluster import Gpu
 from gpuslice_placer.engine.need import Ask, Member, Need
-from gpuslice_placer.engine.plan import Planner, budget_for, fixed_prices
+from gpuslice_placer.engine.plan import Planner, fixed_prices
 from gpuslice_placer.engine.records import Reason
-from gpuslice_placer.engine.search import Budget
+from gpuslice_placer.engine.search import Budget, budget_for
 from gpuslice_placer.engine.state import State
 from gpuslice_placer.engine.survey import Survey, survey
 from gpuslice_placer.engine.table import Table
@@ -74,19 +74,24 @@ class Explainer:
             facts = _for_role(member) + wording.unmatched(need, seen, planner.table.hosts)
             return _explanation("unmatched", facts, seen, need, _help(planner, ask, need, seen, "could fit"))
         most = planner.most_members(ask)
-        facts = (
-            f"Even if empty, the fleet could hold only {most} of its {counted(len(ask.members), 'member')}{_ties(ask)}"
-        )
+        facts = f"Even if empty, the fleet holds only {most:,} of its {len(ask.members):,} members{_ties(ask)}"
+        for label in (ask.spread, ask.together):
+            if label and (planner.table.groups(label) < 0).all():
+                facts = f"No host has the label {label}"
         return _explanation("unmatched", facts, seen, need, _gang_help(planner, ask, most, "could fit"))
 
     def _explain(self, ask: Ask) -> Explanation:
         planner = self._planner
-        member = _stuck_member(planner, ask) or ask.members[ask.hardest_first[0]]
+        stuck = _stuck_member(planner, ask)
+        member = stuck or ask.members[ask.hardest_first[0]]
         need = member.need
         seen = survey(planner.ranker, need)
         most = 0 if ask.simple else planner.most_members(ask)
         if most and len(ask.members) > 1:
-            facts = f"Only {min(most, len(ask.members) - 1)} of its {len(ask.members)} members fit now{_ties(ask)}"
+            facts = f"Only {min(most, len(ask.members) - 1):,} of its {len(ask.members):,} members fit now{_ties(ask)}"
+            if stuck:
+                facts += f". {_for_role(member)}{wording.shortfall(need, seen)}"
+                return _explanation("gang", facts, seen, need, _help(planner, ask, need, seen, "would start now"))
             facts += wording.obstacle(need, seen)
             return _explanation("gang", facts, seen, need, _gang_help(planner, ask, most, "would start now"))
         if Why.LINK in seen.removed and (ask.simple or _fits(planner, _without_links(ask))):
@@ -179,7 +184,10 @@ def _concessions(need: Need, seen: Survey) -> Iterator[tuple[Need, str]]:
         )
         words = [f"{cpus / 1000:g} CPU" + "s" * (cpus != 1000)] * (cpus < need.millicores)
         words += [f"{format_size(memory)} of host memory"] * (memory < need.host_memory_mib)
-        yield need._replace(millicores=cpus, host_memory_mib=memory), f"with {' and '.join(words)} it"
+        if (cpus or not need.millicores) and (
+            memory or not need.host_memory_mib
+        ):  # asking for none only hides the need
+            yield need._replace(millicores=cpus, host_memory_mib=memory), f"with {' and '.join(words)} it"
     if 0 < seen.most_fitting < need.gpus:
         yield need._replace(gpus=seen.most_fitting), counted(seen.most_fitting, "GPU")
     if gpu and gpu.free_mib and not need.whole:

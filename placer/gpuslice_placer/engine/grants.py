@@ -1,14 +1,15 @@
 """A grant's life, from the request to its end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from gpuslice_placer.engine.batch import Batcher
 from gpuslice_placer.engine.explain import Explainer
 from gpuslice_placer.engine.learning import Learner
 from gpuslice_placer.engine.names import Order, check_names
 from gpuslice_placer.engine.need import Ask, ask_of
 from gpuslice_placer.engine.plan import Planner, fixed_prices
 from gpuslice_placer.engine.records import EndState, Grant, Reason, Slot, replace
-from gpuslice_placer.engine.search import Plan
+from gpuslice_placer.engine.search import Plan, budget_for
 from gpuslice_placer.engine.state import Changes, State
 from gpuslice_placer.engine.timers import Timers
 from gpuslice_placer.engine.trial import Trial
@@ -64,7 +65,7 @@ class Engine:
         known = check_names(self.state, orders)
         fresh = [order for at, order in enumerate(orders) if known[at] is None]
         asks = [ask_of(order.request, order.user) for order in fresh]
-        plans = self.planner.place_many(asks, [order.request.priority for order in fresh]) if fresh else []
+        plans = Batcher(self.planner).place_many(asks, [order.request.priority for order in fresh]) if fresh else []
         made = iter(self._pretend(fresh, asks, plans) if dry_run else self._grant(fresh, asks, plans))
         grants: list[Grant] = []
         for found in known:
@@ -95,7 +96,8 @@ class Engine:
             return grant
         if sum(slot.state == "ready" for slot in grant.slots) == 1:
             return self.end(grant, "released")
-        return self._progress(self._with(replace(grant.slots[member], state="ending")))
+        slot = replace(grant.slots[member], state="ending")
+        return self._progress(_with(grant, {slot.id: slot}))
 
     def current(self, grant: Grant) -> Grant:
         """With the reason why it waits now, not why it first did."""
@@ -103,11 +105,22 @@ class Engine:
             return grant
         return replace(grant, reason=self.explainer.explain(ask_of(grant.request, grant.user)).reason)
 
-    def slot_ready(self, slot: Slot, uuids: tuple[str, ...], env: dict[str, str]) -> None:
-        if slot.state == "preparing":
-            for device in slot.devices:
+    def confirm(self, slots: Iterable[Slot]) -> None:
+        """Take in slots that have become ready or ended. All at once, since each change walks the whole gang."""
+        by_grant: dict[str, dict[str, Slot]] = {}
+        for slot in slots:
+            host = self.state.hosts[slot.host]
+            if slot.id not in host.slots or (slot.state == "ready" and host.slots[slot.id].state != "preparing"):
+                continue
+            for device in slot.devices if slot.state == "ready" else ():
                 self.timers.prepared(device.gpu)
-            self._progress(self._with(replace(slot, state="ready", uuids=uuids, env=env)))
+            if slot.id in self.state.owners:
+                by_grant.setdefault(self.state.owners[slot.id], {})[slot.id] = slot
+            else:
+                left = tuple(other for other in host.record.abandoned if other.id != slot.id)
+                self.state.put_host(slot.host, replace(host.record, abandoned=left))
+        for grant_id, changed in by_grant.items():
+            self._progress(_with(self.state.grants[grant_id], changed))
 
     def slot_failed(self, slot: Slot, gpu: str | None, error: str) -> None:
         if slot.state == "ending":
@@ -119,13 +132,6 @@ class Engine:
             self.place_again(grant)
         else:
             self.end(grant, "failed", Reason("failed", f"On {slot.host}, {error}."))
-
-    def slot_ended(self, slot: Slot) -> None:
-        if slot.id in self.state.owners:
-            self._progress(self._with(replace(slot, state="ended")))
-            return
-        record = self.state.hosts[slot.host].record
-        self.state.put_host(slot.host, replace(record, abandoned=tuple(s for s in record.abandoned if s.id != slot.id)))
 
     def place_again(self, grant: Grant) -> None:
         """Give up a placement that is being prepared; the next is made once its slots have ended."""
@@ -148,10 +154,11 @@ class Engine:
             return
         self.state.freed = False
         hopeless = set()
+        budget = budget_for([])  # one for all, so that waiting gangs cannot make each release slow
         for grant in sorted(self.state.pending.values(), key=lambda g: (-g.request.priority, g.created_at, g.number)):
             ask = ask_of(grant.request, grant.user)
             if ask not in hopeless:
-                if plan := self.planner.place(ask):
+                if plan := self.planner.place(ask, budget):
                     self._put(self._placed(grant, ask, plan))
                 else:
                     hopeless.add(ask)
@@ -201,10 +208,6 @@ class Engine:
             return replace(grant, state="pending", reason=reason, failures=0)
         return replace(grant, state="refused", reason=reason, ended_at=self.now)
 
-    def _with(self, slot: Slot) -> Grant:
-        grant = self.state.grants[self.state.owners[slot.id]]
-        return replace(grant, slots=tuple(slot if other.id == slot.id else other for other in grant.slots))
-
     def _progress(self, grant: Grant) -> Grant:
         """Store the grant, moved on as far as its slots allow."""
         states = {slot.state for slot in grant.slots}
@@ -232,6 +235,10 @@ class Engine:
         if not grant.live:
             self.timers.forget(grant)
         return self.state.put(grant)
+
+
+def _with(grant: Grant, changed: dict[str, Slot]) -> Grant:
+    return replace(grant, slots=tuple([changed.get(slot.id, slot) for slot in grant.slots]))
 
 
 def _ending(grant: Grant) -> tuple[Slot, ...]:

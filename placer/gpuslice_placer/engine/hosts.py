@@ -47,8 +47,7 @@ def hear(engine: Engine, name: str, inventory: Inventory, report: Report, *, obe
         mark_down(engine, host)
         return
     mark_up(engine, host)
-    for status in report.slots:
-        _hear_slot(engine, state.hosts[name], status)
+    engine.confirm([slot for status in report.slots if (slot := _hear_slot(engine, state.hosts[name], status))])
 
 
 def _other_machine(ours: Inventory, theirs: Inventory) -> bool:
@@ -73,23 +72,25 @@ def _update_record(engine: Engine, name: str, inventory: Inventory, report: Repo
     return engine.state.hosts[name]
 
 
-def _hear_slot(engine: Engine, host: Host, status: SlotStatus) -> None:
+def _hear_slot(engine: Engine, host: Host, status: SlotStatus) -> Slot | None:
+    """The slot as it now is, if it has become ready or has ended."""
     slot = host.slots.get(status.id)
     if slot is None:
         if status.spec and status.state != "ended" and status.id not in engine.state.owners:
             _adopt(engine, host, status, status.spec)
-        return
+        return None
     if status.attended and slot.id in engine.state.owners:
         engine.renew(engine.state.grants[engine.state.owners[slot.id]])
     if status.state == "ready" and len(status.uuids) == len(slot.devices):
-        engine.slot_ready(slot, status.uuids, status.env)
-    elif status.state == "failed":
+        return replace(slot, state="ready", uuids=status.uuids, env=status.env) if slot.state == "preparing" else None
+    if status.state == "failed":
         engine.slot_failed(slot, status.failed_gpu, status.error or "the slot failed")
     elif status.state in ("ending", "ended") and slot.state != "ending":
         # Only a placer restored from a backup can have missed its own order to end it.
         engine.end(engine.state.grants[engine.state.owners[slot.id]], "released")
     elif status.state == "ended":
-        engine.slot_ended(slot)
+        return replace(slot, state="ended")
+    return None
 
 
 def _adopt(engine: Engine, host: Host, status: SlotStatus, spec: SlotSpec) -> None:
@@ -167,5 +168,4 @@ def _lose_slots(engine: Engine, host: Host, cause: str) -> None:
         # A member that has finished is not lost with its host.
         if grant.state == "active" and any(s.host == host.name and s.state == "ready" for s in grant.slots):
             engine.end(grant, "lost", Reason("lost", cause))
-    for slot in list(engine.state.hosts[host.name].slots.values()):
-        engine.slot_ended(slot)
+    engine.confirm([replace(slot, state="ended") for slot in engine.state.hosts[host.name].slots.values()])

@@ -1,6 +1,6 @@
 """A request's name is its idempotency key among the live grants."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuslice_placer.engine.records import Grant
@@ -16,13 +16,13 @@ class Order(NamedTuple):
     must_be_new: bool = False
 
 
-def check_names(state: State, orders: Sequence[Order], ignore: Container[str] = ()) -> list[Grant | int | None]:
+def check_names(state: State, orders: Sequence[Order]) -> list[Grant | int | None]:
     """For each order, the live grant or the earlier order that it repeats. A clash is an error."""
     first: dict[str, int] = {}
     known: list[Grant | int | None] = []
     for at, order in enumerate(orders):
         name = order.request.name or ""
-        if (grant := state.names.get(name)) and name not in ignore:
+        if grant := state.names.get(name):
             _require_repeat(order, grant)
             known.append(grant)
         elif name and first.setdefault(name, at) != at:

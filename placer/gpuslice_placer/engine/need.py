@@ -57,6 +57,8 @@ class Need(NamedTuple):
         if self.whole:
             return counted(self.gpus, "whole GPU") + (f" with {self.size()}" if self.memory_mib else "")
         isolation = "" if self.mig_profile or self.modes[0] == "timeslice" else f" with {self.modes[0]} isolation"
+        if self.gpus > 1 and self.modes[0] == "mig" and not self.names_mig:
+            isolation = " with mig or exclusive isolation (mps cannot span GPUs)"
         return self.size() + (f" on each of {self.gpus} GPUs" if self.gpus > 1 else "") + isolation
 
 

@@ -1,24 +1,23 @@
-"""Plans gangs and batches: greedily where that places everything, by search where it does not."""
+"""Plans one request, a gang included: greedily where that places everything, by search where it does not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 
 from gpuslice_placer.engine import fit
+from gpuslice_placer.engine.batch import Batcher
 from gpuslice_placer.engine.cluster import Host
+from gpuslice_placer.engine.links import NVLINK
 from gpuslice_placer.engine.need import Ask, Need
 from gpuslice_placer.engine.prices import Prices, unlearned
 from gpuslice_placer.engine.rank import Ranker
-from gpuslice_placer.engine.repair import repair
 from gpuslice_placer.engine.room import least_mib, possible_groups, room
-from gpuslice_placer.engine.search import DEEPEST, Budget, Item, Plan, search, total_value
+from gpuslice_placer.engine.search import DEEPEST, SMALL, Budget, Item, Plan, budget_for, search
 from gpuslice_placer.engine.table import Array, Table
 from gpuslice_placer.engine.trial import Trial
 from gpuslice_shared.fields import Policy
 
-SMALL = 12  # members, up to which a search gets the larger budget
-_SMALL_BUDGET, _LARGE_BUDGET, _INNER_BUDGET = 60_000, 12_000, 400
 _GROUPS_TRIED = 32
 
 
@@ -27,17 +26,13 @@ def fixed_prices(table: Table, policy: Policy) -> Callable[[], Prices]:
     return lambda: for_kinds(len(table.kinds))
 
 
-def budget_for(asks: Sequence[Ask]) -> Budget:
-    return Budget(_SMALL_BUDGET if sum(len(ask.members) for ask in asks) <= SMALL else _LARGE_BUDGET)
-
-
 class Planner:
     """No method leaves anything booked."""
 
     def __init__(self, table: Table, prices: Callable[[], Prices]) -> None:
         self.table, self.ranker = table, Ranker(table, prices)
         # Where the policy's own choices leave a member out, tighter or looser ones often do not.
-        self._rankers = [self.ranker, *(Ranker(table, fixed_prices(table, name)) for name in ("best-fit", "spread"))]
+        self.rankers = [self.ranker, *(Ranker(table, fixed_prices(table, name)) for name in ("best-fit", "spread"))]
 
     def place(self, ask: Ask, budget: Budget | None = None) -> Plan | None:
         """All members or none. After None, `budget.exact` tells whether it is certain."""
@@ -51,23 +46,16 @@ class Planner:
         groups = (
             groups if len(groups) <= _GROUPS_TRIED else groups[: _GROUPS_TRIED // 2] + groups[-_GROUPS_TRIED // 2 :]
         )
-        for ranker in self._rankers:
+        for ranker in self.rankers:
+            plans = []
             for within in groups:
                 if plan := self._greedy_gang(ranker, ask, within, budget):
-                    return plan
+                    plans.append(plan)
+                    if not any(self._compromises(ask, plan)):
+                        break
+            if plans:
+                return min(plans, key=partial(self._compromises, ask))
         return next(filter(None, (self._search_gang(ask, within, budget) for within in groups)), None)
-
-    def place_many(self, asks: Sequence[Ask], priorities: Sequence[int]) -> list[Plan | None]:
-        """Higher priorities first; within one, the most GPU memory, and then the most requests."""
-        if len(asks) == 1:
-            return [self.place(asks[0])]
-        levels = {priority: 2 ** (80 * level) for level, priority in enumerate(sorted(set(priorities)))}
-        least = self._least({need for ask in asks for need in ask.counts})
-        items = [
-            Item(ask, levels[priority], {n: least[n] for n in ask.counts})
-            for ask, priority in zip(asks, priorities, strict=True)
-        ]
-        return self._joint(items, budget_for(asks))
 
     def most_members(self, ask: Ask) -> int:
         """How many of a gang's members can be placed together, as far as a greedy try shows."""
@@ -81,6 +69,15 @@ class Planner:
             len(self._greedy(self.ranker, ask, order, within, skip=True))
             for order in (ask.hardest_first, ask.hardest_first[::-1])
         )
+
+    def _compromises(self, ask: Ask, plan: Plan) -> tuple[int, int]:
+        """Members with a stronger device than they asked for, and those whose whole GPUs are off NVLink."""
+        stronger = off_nvlink = 0
+        for (_, need), (host, devices, _) in zip(ask.members, plan, strict=True):
+            stronger += bool(devices) and devices[0].isolation != need.modes[0]
+            if need.whole and need.gpus > 1 and self.table.linked:
+                off_nvlink += host.topology.weakest(sum(1 << host.by_uuid[d.gpu].position for d in devices)) <= NVLINK
+        return stronger, off_nvlink
 
     def _greedy(
         self, ranker: Ranker, ask: Ask, order: list[int], within: Array | None, *, skip: bool = False
@@ -118,11 +115,11 @@ class Planner:
             order = sorted(order, key=lambda member: ask.members[member].need != stuck)
 
     def _search_gang(self, ask: Ask, within: Array | None, budget: Budget) -> Plan | None:
-        least = self._least(set(ask.counts))
+        least = {need: least_mib(self.table, need) for need in ask.counts}
         if len(ask.members) <= DEEPEST:
             share = Budget(budget.left if len(ask.members) <= SMALL or ask.spread or ask.together else budget.left // 4)
             before = share.left
-            plans = search(self.table, [Item(ask, 1, least)], self._hosts_for(list(ask.counts), within), 0, share)
+            plans = search(self.table, [Item(ask, 1, least)], self.hosts_for(list(ask.counts), within), 0, share)
             budget.spend(before - max(0, share.left))
             if plans or share.exact:
                 return plans[0] if plans else None
@@ -130,55 +127,13 @@ class Planner:
         if ask.spread or ask.together:
             return None
         # Members that are not tied to each other are a batch that has to fit whole.
-        singles = self._joint(
+        singles = Batcher(self).joint(
             [Item(Ask((member,)), 1, {member.need: least[member.need]}) for member in ask.members], budget
         )
         return [plan[0] for plan in singles if plan] if all(singles) else None
 
-    def _joint(self, items: list[Item], budget: Budget) -> list[Plan | None]:
-        order = sorted(range(len(items)), key=lambda i: (-items[i].weight, items[i].ask.difficulty))
-        best: list[Plan | None] = [None] * len(items)
-        wanted = order
-        for ranker in self._rankers:
-            plans = self._greedy_batch(ranker, items, order, budget)
-            if ranker is self.ranker:  # what does not fit even alone is no reason to search
-                alone = cache(lambda ask: self.place(ask, budget) is not None)
-                wanted = [i for i in order if plans[i] or alone(items[i].ask)]
-            best = max(best, plans, key=partial(total_value, items))
-            if all(best[i] for i in wanted):
-                return best
-        if sum(len(items[i].ask.members) for i in wanted) > SMALL:
-            return repair(self.table, items, best, wanted, budget)
-        hosts = self._hosts_for([need for i in wanted for need in items[i].ask.counts], None)
-        if found := search(self.table, [items[i] for i in wanted], hosts, total_value(items, best), budget):
-            for i, plan in zip(wanted, found, strict=True):
-                best[i] = plan
-        return best
-
-    def _greedy_batch(self, ranker: Ranker, items: list[Item], order: list[int], budget: Budget) -> list[Plan | None]:
-        plans: list[Plan | None] = [None] * len(items)
-        hopeless = set()
-        with Trial(self.table) as trial:
-            for i in order:
-                ask = items[i].ask
-                if ask in hopeless:
-                    continue
-                if ask.simple:
-                    plans[i] = [choice] if (choice := ranker.choose(ask.members[0].need)) else None
-                else:
-                    plans[i] = self.place(ask, Budget(_INNER_BUDGET))
-                trial.book_all(plans[i], ask)
-                if not plans[i]:
-                    hopeless.add(ask)
-        return plans
-
-    def _hosts_for(self, needs: list[Need], within: Array | None) -> list[Host]:
+    def hosts_for(self, needs: list[Need], within: Array | None) -> list[Host]:
         """Those where any of the needs fits, the roomiest first."""
         marked = np.logical_or.reduce([self.ranker.fitting(need) for need in set(needs)])
         rows = np.flatnonzero(marked if within is None else marked & within)
         return [self.table.hosts[row] for row in rows[np.argsort(-self.table.free_mib[rows].sum(1), kind="stable")]]
-
-    def _least(self, needs: set[Need]) -> dict[Need, int]:
-        table = self.table
-        table.sync()
-        return {need: least_mib(table, need) for need in needs}

@@ -1,5 +1,6 @@
 """How many slots of one shape the hosts have room for."""
 
+from collections.abc import Callable
 from itertools import count
 
 import numpy as np
@@ -88,14 +89,35 @@ def possible_groups(table: Table, ask: Ask) -> list[Array | None]:
     enough = anyone >= len(ask.members)
     for need, members in ask.counts.items():
         enough &= places(rooms[need]) >= members
+    if len(ask.counts) > 1 and enough.any():
+        enough &= _enough_for_all(table, ask, rooms, np.where(labelled, together, -1), groups)
     ranked = sorted(np.flatnonzero(enough).tolist(), key=lambda group: anyone[group])
     return [labelled & (together == group) if ask.together or ask.spread else None for group in ranked]
+
+
+def _enough_for_all(table: Table, ask: Ask, rooms: dict[Need, Array], group: Array, groups: int) -> Array:
+    """Each role may have room by itself where they have none together."""
+    rows = np.flatnonzero((group >= 0) & np.logical_or.reduce([slots > 0 for slots in rooms.values()]))
+    free, least = table.free_mib[rows], {need: least_mib(table, need) for need in rooms}
+    # No two of these can share a GPU.
+    large = [need for need in rooms if need.gpus and (need.whole or 2 * least[need] > free.max())]
+    supplies: list[tuple[Array, Callable[[Need], int]]] = [
+        (free.sum(1), lambda need: need.gpus * least[need]),
+        ((free >= min((least[need] for need in large), default=0)).sum(1), lambda need: need.gpus * (need in large)),
+        (table.millicores[rows], lambda need: need.millicores),
+        (table.memory_mib[rows], lambda need: need.host_memory_mib),
+    ]
+    wanted = [sum(demand(need) * members for need, members in ask.counts.items()) for _, demand in supplies]
+    return np.asarray(
+        (wanted <= np.array([np.bincount(group[rows], supply, groups) for supply, _ in supplies]).T).all(1)
+    )
 
 
 def least_mib(table: Table, need: Need) -> int:
     """The least GPU memory that one of the need's devices can take, anywhere."""
     if not need.gpus:
         return 0
+    table.sync()
     size = table.sizes(need)[table.kind]
     sizes = [size[table.share_mib >= size]] if "timeslice" in need.modes else []
     rest = table.carvable & (table.share_mib < size) if sizes else table.carvable

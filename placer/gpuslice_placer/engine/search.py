@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, product
 
-from gpuslice_placer.engine import fit
+from gpuslice_placer.engine import fit, mig
 from gpuslice_placer.engine.cluster import Host
 from gpuslice_placer.engine.fit import Choice
 from gpuslice_placer.engine.links import best_set, positions
@@ -15,6 +15,8 @@ from gpuslice_placer.engine.table import Table
 from gpuslice_placer.engine.trial import Trial
 
 Plan = list[Choice]  # one for each member, in the ask's order
+SMALL = 12  # members, up to which a search gets the larger budget
+_SMALL_BUDGET, _LARGE_BUDGET = 30_000, 12_000
 DEEPEST = 128  # members
 _MOST_HOSTS = 64
 
@@ -30,6 +32,10 @@ class Budget:
         self.left -= steps
         self.exact &= self.left >= 0
         return self.left >= 0
+
+
+def budget_for(asks: Sequence[Ask]) -> Budget:
+    return Budget(_SMALL_BUDGET if sum(len(ask.members) for ask in asks) <= SMALL else _LARGE_BUDGET)
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,7 @@ class _Search:
         self._best: tuple[int, list[Plan] | None] = (0, None)
         self._visited: dict[Hashable, int] = {}
         self._numbers: dict[Hashable, int] = {}
+        self._free: list[list[int]] = []  # by a host's key
         self._traits = {host.name: self._traits_of(host) for host in hosts}
         self._keys = {host.name: self._key(host) for host in hosts}
         # Of hosts that are alike, no plan can use more than there are members.
@@ -89,6 +96,8 @@ class _Search:
         budget.exact &= len(self._hosts) <= _MOST_HOSTS
         self._hosts = self._hosts[:_MOST_HOSTS]
         self._keys = {host.name: self._keys[host.name] for host in self._hosts}
+        # A step's time grows with the hosts and the members, and so does its price.
+        self._step = 1 + (len(self._hosts) + members) // 16
 
     def better_than(self, value: int) -> list[Plan | None] | None:
         self._best = value, None
@@ -130,7 +139,7 @@ class _Search:
         self._visited[state] = value
         need = ask.members[ask.hardest_first[len(plan)]].need
         for choice in self._options(ask, need, plan):
-            if bound <= self._best[0] or not self._budget.spend():
+            if bound <= self._best[0] or not self._budget.spend(self._step):
                 return
             name, key = choice.host.name, self._keys[choice.host.name]
             booking = self._trial.book(choice, need)
@@ -145,7 +154,11 @@ class _Search:
         """As if what is left could be poured into the GPUs that can still take anything."""
         items = self._items[at:]
         smallest = min((mib for item in items for mib in item.least.values() if mib), default=0)
-        free = sum(mib for host in self._hosts for gpu in host.gpus if (mib := gpu.free_mib) >= smallest)
+        frees = [mib for key in self._keys.values() for mib in self._free[key] if mib >= smallest]
+        # They hold only so many devices, which at best are the largest.
+        devices = sum(mib // smallest for mib in frees) if smallest else 0
+        sizes = [item.least[n] for item in items for n, count in item.ask.counts.items() for _ in range(count * n.gpus)]
+        free = min(sum(frees), sum(sorted(sizes, reverse=True)[:devices]))
         if items and (plan := self._plans[at]):  # a gang that has been begun must be finished
             ask = items[0].ask
             needs = (ask.members[member].need for member in ask.hardest_first[len(plan) :])
@@ -179,6 +192,8 @@ class _Search:
         for mode in need.modes:
             if (offers := fit.host_offers(host, need, mode)) is None:
                 continue
+            for at, devices in offers.items() if mode == "mig" else ():
+                devices.sort(key=partial(mig.loss, host.gpus[at]))
             free = sum(1 << position for position in offers)
             best = positions(best_set(host.topology, free, need.gpus, need.link) or 0)
             alike = [(signatures[at], host.topology.twin[at] if self._linked else 0) for at in range(len(host.gpus))]
@@ -201,7 +216,10 @@ class _Search:
         signatures = [gpu.signature() for gpu in host.gpus]
         gpus = tuple(signatures if self._linked else sorted(signatures))
         key = self._traits[host.name], host.free_millicores, host.free_memory_mib, gpus
-        return self._numbers.setdefault(key, len(self._numbers))
+        number = self._numbers.setdefault(key, len(self._numbers))
+        if number == len(self._free):
+            self._free.append([gpu.free_mib for gpu in host.gpus])
+        return number
 
 
 def _allows(ask: Ask, host: Host, plan: Plan) -> bool:

@@ -2,7 +2,7 @@
 
 from gpuslice_placer.engine.cluster import Gpu, Host
 from gpuslice_placer.engine.links import link_name
-from gpuslice_placer.engine.need import Need
+from gpuslice_placer.engine.need import Ask, Need
 from gpuslice_placer.engine.records import Slot
 from gpuslice_placer.engine.survey import Miss, Survey
 from gpuslice_placer.engine.why import PHRASES, Why
@@ -35,7 +35,7 @@ def unmatched(need: Need, seen: Survey, hosts: list[Host]) -> str:
 
 def shortfall(need: Need, seen: Survey) -> str:
     facts = f"No room for {need}: "
-    if not (need.gpus and seen.least_mib):
+    if not (need.gpus and seen.least_mib) or (seen.nearest and seen.nearest.why in (Why.CPUS, Why.HOST_MEMORY)):
         return facts + _nearest(seen, need)
     if need.whole:
         facts += f"{counted(seen.idle, 'matching GPU')} {'is' if seen.idle == 1 else 'are'} idle"
@@ -94,17 +94,18 @@ def describe(miss: Miss, need: Need) -> str:
     return f"{place}, {phrase}" + (f": {details[why]}" if details.get(why) else "")
 
 
-def why_there(slot: Slot, need: Need, host: Host | None) -> str:
-    why, devices = slot.rationale, slot.devices
+def why_there(slot: Slot, ask: Ask, member: int, host: Host | None) -> str:
+    why, devices, need = slot.rationale, slot.devices, ask.members[member].need
+    allowed = " that the gang's `together` or `spread` allowed" * bool(ask.together or ask.spread)
     place = f"GPU {','.join(str(device.index) for device in devices)} of {slot.host}" if devices else slot.host
     if why is None:
         return f"{place}: its agent had it when the placer learned of it."
     if why.policy == "joint":
         parts = ["it was planned with other slots, so that they fit together"]
     elif why.hosts == 1:
-        parts = ["this was the only host with room"]
+        parts = [f"this was the only host with room{allowed}"]
     else:
-        parts = [f"of {why.hosts:,} hosts with room, {_POLICIES.get(why.policy, why.policy)}"]
+        parts = [f"of {why.hosts:,} hosts with room{allowed}, {_POLICIES.get(why.policy, why.policy)}"]
     if devices and devices[0].isolation != need.modes[0]:
         parts.append(f"it got {devices[0].isolation} because {need.modes[0]} fitted nowhere")
     if len(devices) == 1 and devices[0].isolation != "exclusive":

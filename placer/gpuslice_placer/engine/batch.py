@@ -1,0 +1,99 @@
+"""Plans requests together, each of which is granted or not by itself."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from gpuslice_placer.engine.need import Ask
+from gpuslice_placer.engine.rank import Ranker
+from gpuslice_placer.engine.repair import repair
+from gpuslice_placer.engine.room import least_mib
+from gpuslice_placer.engine.search import SMALL, Budget, Item, Plan, budget_for, search, total_value
+from gpuslice_placer.engine.trial import Trial
+
+if TYPE_CHECKING:  # a batch holds gangs, and a large gang is planned as a batch
+    from gpuslice_placer.engine.plan import Planner
+
+_INNER_BUDGET = 400  # for one gang among many requests
+_MOST_RETRIED = 256  # requests, up to which more than one greedy pass is made
+_RETRIES = 4
+
+
+class Batcher:
+    def __init__(self, planner: "Planner") -> None:
+        self._planner, self.table, self.ranker = planner, planner.table, planner.ranker
+
+    def place_many(self, asks: Sequence[Ask], priorities: Sequence[int]) -> list[Plan | None]:
+        """Higher priorities first; within one, the most GPU memory, and then the most requests."""
+        if len(asks) == 1:
+            return [self._planner.place(asks[0])]
+        levels = {priority: 2 ** (80 * level) for level, priority in enumerate(sorted(set(priorities)))}
+        least = {need: least_mib(self.table, need) for need in {need for ask in asks for need in ask.counts}}
+        items = [
+            Item(ask, levels[priority], {n: least[n] for n in ask.counts})
+            for ask, priority in zip(asks, priorities, strict=True)
+        ]
+        plans = self.joint(items, budget_for(asks))
+        if any(plans) and not all(plans):
+            self._favour_earlier(items, plans)
+        return plans
+
+    def _favour_earlier(self, items: list[Item], plans: list[Plan | None]) -> None:
+        """Of two requests that are worth the same, the earlier takes the later's room if it can."""
+        equals: dict[int, list[int]] = {}
+        with Trial(self.table) as trial:
+            bookings = [trial.book_all(plan, item.ask) for item, plan in zip(items, plans, strict=True)]
+            for i in (i for i, plan in enumerate(plans) if plan):
+                equals.setdefault(items[i].value, []).append(i)
+            for early in (i for i, plan in enumerate(plans) if not plan):
+                later = equals.get(items[early].value, [])
+                for late in [i for i in later[: -_RETRIES - 1 : -1] if i > early]:
+                    for booking in bookings[late]:
+                        trial.unbook(booking)
+                    if plan := self._planner.place(items[early].ask, Budget(_INNER_BUDGET)):
+                        plans[early], plans[late] = plan, None
+                        later.remove(late)
+                        trial.book_all(plan, items[early].ask)
+                        break
+                    bookings[late] = trial.book_all(plans[late], items[late].ask)
+
+    def joint(self, items: list[Item], budget: Budget) -> list[Plan | None]:
+        order = sorted(range(len(items)), key=lambda i: (-items[i].weight, items[i].ask.difficulty))
+        best = plans = self._greedy_batch(self.ranker, items, order)
+        # What does not fit even alone is no reason to search.
+        alone = cache(lambda ask: self._planner.place(ask, budget) is not None)
+        wanted = order = [i for i in order if plans[i] or alone(items[i].ask)]
+        retries = [*self._planner.rankers[1:], *[self.ranker] * _RETRIES] if len(items) <= _MOST_RETRIED else []
+        for ranker in retries:
+            if all(best[i] for i in wanted) or (ranker is self.ranker and not budget.spend(len(order))):
+                break
+            if ranker is self.ranker:  # those that were left out go first
+                order = sorted(order, key=lambda i: (-items[i].weight, bool(plans[i])))
+            plans = self._greedy_batch(ranker, items, order)
+            best = max(best, plans, key=partial(total_value, items))
+        if all(best[i] for i in wanted):
+            return best
+        if sum(len(items[i].ask.members) for i in wanted) > SMALL:
+            return repair(self.table, items, best, wanted, budget)
+        hosts = self._planner.hosts_for([need for i in wanted for need in items[i].ask.counts], None)
+        if found := search(self.table, [items[i] for i in wanted], hosts, total_value(items, best), budget):
+            for i, plan in zip(wanted, found, strict=True):
+                best[i] = plan
+        return best
+
+    def _greedy_batch(self, ranker: Ranker, items: list[Item], order: list[int]) -> list[Plan | None]:
+        plans: list[Plan | None] = [None] * len(items)
+        hopeless = set()
+        with Trial(self.table) as trial:
+            for i in order:
+                ask = items[i].ask
+                if ask in hopeless:
+                    continue
+                if ask.simple:
+                    plans[i] = [choice] if (choice := ranker.choose(ask.members[0].need)) else None
+                else:
+                    plans[i] = self._planner.place(ask, Budget(_INNER_BUDGET))
+                trial.book_all(plans[i], ask)
+                if not plans[i]:
+                    hopeless.add(ask)
+        return plans
