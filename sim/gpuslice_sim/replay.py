@@ -31,7 +31,7 @@ from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.offline import OfflineFleet
 from gpuslice_sim.summary import Summary
 
-_STAY_AWAKE_S = 0.0005
+_STAY_AWAKE_S, _NAPS = 0.0004, 4
 _ARGUMENTS = {"acquire": "requests", "release": "name", "renew": "name", "host_down": "host", "host_up": "host"}
 
 
@@ -182,11 +182,13 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_no_doubled_keys)
 
 def _promptly(events: BinaryIO) -> Iterator[bytes]:
     """A program that drives us sends its next line at once. Going to sleep for it costs half as much as a decision."""
-    source, rest = events.fileno(), b""
+    source, rest, naps = events.fileno(), b"", 0
     while True:
-        until = time.perf_counter() + _STAY_AWAKE_S
-        while not select.select([source], [], [], 0)[0] and time.perf_counter() < until:
+        until = time.perf_counter() + (0 if naps else _STAY_AWAKE_S)
+        while not (ready := select.select([source], [], [], 0)[0]) and time.perf_counter() < until:
             os.sched_yield()
+        # If no line came, the driver is slow or shares our core, and staying awake only holds it up.
+        naps = naps - 1 if naps else 0 if ready else _NAPS
         if not (more := os.read(source, 2**20)):
             yield rest
             return

@@ -56,13 +56,11 @@ class Prices:
     def worth_of_one(self, gpu: float, millicores: int, memory_mib: int, idle: int, count: int, kind: int) -> float:
         """The same for one host, without the fixed cost of arrays."""
         kept = 1 + self.curvature * gpu
-        for left, (scale, curve) in zip((millicores, memory_mib), self._curves, strict=False):
-            at = left * scale / (gpu if gpu > 1e-6 else 1e-6)
-            below = int(at)
-            kept -= (
-                curve[-1]
-                if below >= len(curve) - 1
-                else curve[below] + (curve[below + 1] - curve[below]) * (at - below)
+        if self._curves:
+            (cpu_step, by_cpu), (memory_step, by_memory) = self._curves
+            per = gpu if gpu > 1e-6 else 1e-6
+            kept -= _between(by_cpu, millicores / (cpu_step * per)) + _between(
+                by_memory, memory_mib / (memory_step * per)
             )
         worth = gpu * kept
         if idle and self.emptiness is not None:
@@ -74,11 +72,18 @@ class Prices:
 
     @cached_property
     def _curves(self) -> list[tuple[float, list[float]]]:
-        return [(1 / grid.item(1), curve.tolist()) for grid, curve in self.stranding]
+        return [(grid.item(1), curve.tolist()) for grid, curve in self.stranding]
 
     @cached_property
     def _large_needs(self) -> tuple[list[int], list[int]]:
         return (self.large.millicores.tolist(), self.large.memory_mib.tolist()) if self.large else ([], [])
+
+
+def _between(curve: list[float], at: float) -> float:
+    if at >= len(curve) - 1:
+        return curve[-1]
+    below = int(at)
+    return curve[below] + (curve[below + 1] - curve[below]) * (at - below)
 
 
 def unlearned(kinds: list[Kind], policy: Policy) -> Prices:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import TypeVar
 
 import numpy as np
 
@@ -20,10 +19,9 @@ from gpuslice_placer.engine.table import CELLS, Array, Entry, Table, cell
 from gpuslice_placer.engine.why import Why
 from gpuslice_shared.fields import Mode
 
-Cost = TypeVar("Cost", float, Array)
 MOST_CACHED = 256
-_FEW = 48  # changed hosts, up to which scoring them one by one is quicker
-_ROUNDER = 2.0**20
+_FEW = 64  # changed hosts, up to which scoring them one by one is quicker
+_ROUNDER = 2.0**20  # adding and subtracting it rounds a cost, so that equal hosts tie exactly and the first wins
 # Charges, in GPUs.
 _NEW_MODE = 2.0  # turning MIG on, or starting an MPS daemon: more than any loss on a GPU that is in the mode already
 _MIG_OFF = 0.25
@@ -39,8 +37,11 @@ class _Shape:
     by_host: Array  # the cost; infinite where it does not fit
     sizes: Array  # by kind: the device's MiB
     charges: Array  # by kind
-    by_kind: list[tuple[int, float, int]]  # both, and the usable MiB, in plain numbers
     least: Array  # of each of a host's figures, for it to be worth scoring
+    # The same in plain numbers.
+    by_kind: list[tuple[int, float, int, int, float]]  # size, charge, usable MiB, first cell and scale
+    plain_least: tuple[int, ...]
+    least_mib: int
     since: int = 0  # the table's clock when the costs were last brought up to date
 
 
@@ -72,6 +73,7 @@ class Ranker:
         if (prices := self._current()) is not self._prices or self._layout != table.layout:
             self._prices, self._layout = prices, table.layout
             self._values = prices.values.ravel()
+            self._plain_values: list[float] = self._values.tolist()
             self._scale: list[float] = prices.scale.tolist()
             self._usable = np.array([max(1, kind.usable_mib) for kind in table.kinds])
             self._cache.clear()
@@ -87,8 +89,8 @@ class Ranker:
             few = table.few_changed(shape.since, _FEW) if need.gpus < 2 and mode in ("timeslice", "exclusive") else None
             if few is None:
                 self._update(shape, key, mode)
-            for row in few or ():
-                shape.by_host[row] = self._host_cost(shape, key, mode, row)
+            else:
+                self._update_few(shape, key, mode, few)
             shape.since = table.clock
         return shape, shape.by_host + table.bias(need) if need.hosts or need.labels or need.models else shape.by_host
 
@@ -96,42 +98,49 @@ class Ranker:
         prices, sizes = self._prices, self.table.sizes(need)
         share = np.minimum(1, sizes / self._usable) if mode == "timeslice" else 1
         idle, share_mib = need.gpus * (mode == "exclusive"), sizes.min() if need.gpus and mode == "timeslice" else -1
-        least = np.array([[need.millicores], [need.host_memory_mib], [idle], [need.gpus], [0], [share_mib], [1]])
-        charges = prices.scarcity * prices.scale * share
-        by_kind = list(zip(sizes.tolist(), charges.tolist(), self._usable.tolist(), strict=True))
-        return _Shape(np.empty(len(self.table.hosts)), sizes, charges, by_kind, least)
+        least = need.millicores, need.host_memory_mib, idle, need.gpus, 0, int(share_mib), 1
+        charges, first_cells = prices.scarcity * prices.scale * share, range(0, len(self._values), CELLS + 1)
+        by_kind = list(
+            zip(sizes.tolist(), charges.tolist(), self._usable.tolist(), first_cells, self._scale, strict=True)
+        )
+        costs = np.empty(len(self.table.hosts))
+        return _Shape(costs, sizes, charges, np.array(least)[:, None], by_kind, least, int(sizes.min()))
 
-    def _host_cost(self, shape: _Shape, need: Need, mode: Mode, row: int) -> float:
-        """What `_update` gives for one host. Most decisions find only a few changed, and this is then far quicker."""
-        table, prices = self.table, self._prices
-        millicores, memory_mib, idle, count, kind, _, is_open = figures = table.plain_figures[row]
-        if millicores < need.millicores or memory_mib < need.host_memory_mib or not is_open:
-            return inf
-        entries, lost, charge, taken = table.entries[row], 0.0, 0.0, False
-        if need.gpus:
-            if not (options := self._options(shape, mode, entries)):
-                return inf
-            _, position, lost, charge = min(options)
-            taken = entries[position].whole_mib >= 0
-            if taken and table.linked and prices.packs:
-                charge += _ISLANDS * table.island_loss.item(row)
-        stamp, gpu, before = self._as_they_are.get(row, (None, 0.0, 0.0))
-        if stamp is not figures:  # the table makes new figures whenever the host changes
-            gpu = sum([self._values.item(entry.cell) for entry in entries])
-            before = prices.worth_of_one(gpu, millicores, memory_mib, idle, count, kind)
-            self._as_they_are[row] = figures, gpu, before
-        left = millicores - need.millicores, memory_mib - need.host_memory_mib, idle - taken
-        return _rounded((before - prices.worth_of_one(gpu - lost, *left, count, kind)) * self._scale[kind] + charge)
+    def _update_few(self, shape: _Shape, need: Need, mode: Mode, rows: list[int]) -> None:
+        """What `_update` does, host by host. Most decisions find only a few changed, and this is then far quicker."""
+        table, worth, known = self.table, self._prices.worth_of_one, self._as_they_are
+        cpus, memory, least_idle, _, _, least_share, _ = shape.plain_least
+        islands = _ISLANDS * (table.linked and self._prices.packs)
+        for row in rows:
+            free_cpus, free_memory, idle, count, kind, share_mib, is_open = figures = table.plain_figures[row]
+            shape.by_host[row] = inf
+            if idle < least_idle or share_mib < least_share or free_cpus < cpus or free_memory < memory or not is_open:
+                continue
+            entries, lost, charge, taken = table.entries[row], 0.0, 0.0, False
+            if need.gpus:
+                if not (options := self._options(shape, mode, entries)):
+                    continue
+                _, position, lost, charge = min(options)
+                if taken := entries[position].whole_mib >= 0:
+                    charge += islands and islands * table.island_loss.item(row)
+            if row not in known or known[row][0] is not figures:  # the table makes new figures when a host changes
+                gpu = sum([self._plain_values[entry[1]] for entry in entries])
+                known[row] = figures, gpu, worth(gpu, free_cpus, free_memory, idle, count, kind)
+            _, gpu, before = known[row]
+            after = worth(gpu - lost, free_cpus - cpus, free_memory - memory, idle - taken, count, kind)
+            shape.by_host[row] = (before - after) * self._scale[kind] + charge + _ROUNDER - _ROUNDER
 
     def _options(self, shape: _Shape, mode: Mode, entries: list[Entry]) -> list[tuple[float, int, float, float]]:
         """For each GPU with room for a whole or time-slice device: cost, position, loss and charge."""
-        options, value, whole = [], self._values.item, mode == "exclusive"
-        for position, (kind, left, share_mib, whole_mib, mig_enabled) in enumerate(entries):
-            size, charge, usable = shape.by_kind[kind]
-            if (spare := (whole_mib if whole else share_mib) - size) >= 0:
-                lost = value(left) - (0 if whole else value(kind * (CELLS + 1) + spare * CELLS // usable))
-                charge += _MIG_OFF * mig_enabled
-                options.append((lost * self._scale[kind] + charge, position, lost, charge))
+        options, values, whole = [], self._plain_values, mode == "exclusive"
+        for position, entry in enumerate(entries):
+            if (room := entry.whole_mib if whole else entry.share_mib) < shape.least_mib:
+                continue
+            size, charge, usable, first_cell, scale = shape.by_kind[entry.kind]
+            if room >= size:
+                lost = values[entry.cell] - (0 if whole else values[first_cell + (room - size) * CELLS // usable])
+                charge += _MIG_OFF * entry.mig_enabled
+                options.append((lost * scale + charge, position, lost, charge))
         return options
 
     def _update(self, shape: _Shape, need: Need, mode: Mode) -> None:
@@ -149,7 +158,8 @@ class Ranker:
         figures[:2, count:] -= shape.least[:2]
         figures[2, count:] -= taken
         worth = prices.worth(np.concatenate((gpu, gpu - lost)), *figures[:5])
-        shape.by_host[rows] = _rounded((worth[:count] - worth[count:]) * prices.scale.take(figures[4, :count]) + charge)
+        scale = prices.scale.take(figures[4, :count])
+        shape.by_host[rows] = (worth[:count] - worth[count:]) * scale + charge + _ROUNDER - _ROUNDER
 
     def _take(self, shape: _Shape, need: Need, mode: Mode, rows: Array, values: Array) -> tuple[Array, Array, Array]:
         """For each host: the value that its cheapest GPUs lose, the charges, and how many of them were idle."""
@@ -222,11 +232,6 @@ class Ranker:
             }
         gpus = [host.gpus[position] for position in _pick(host, need, mode, costs)]
         return fit.choice(host, tuple(_device(gpu, need, mode) for gpu in gpus), self._prices.name, rivals)
-
-
-def _rounded(cost: Cost) -> Cost:
-    """To a coarse grid, so that equal hosts tie exactly and the first wins."""
-    return cost + _ROUNDER - _ROUNDER
 
 
 def _device(gpu: Gpu, need: Need, mode: Mode) -> Device:
