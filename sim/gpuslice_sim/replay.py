@@ -5,11 +5,8 @@ import copy
 import gc
 import json
 import os
-import select
 import sys
-import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal, Self
 
@@ -28,10 +25,10 @@ from gpuslice_shared.errors import BadInput, Error, NotFound
 from gpuslice_shared.fields import AnyCase, KeyProblem, Name, Policy, Written
 from gpuslice_shared.request import MAX_BATCH, Request
 from gpuslice_sim.fleet import Fleet
+from gpuslice_sim.lines import promptly, with_progress
 from gpuslice_sim.offline import OfflineFleet
 from gpuslice_sim.summary import Summary
 
-_STAY_AWAKE_S, _NAPS = 0.0004, 4
 _ARGUMENTS = {"acquire": "requests", "release": "name", "renew": "name", "host_down": "host", "host_up": "host"}
 
 
@@ -180,29 +177,6 @@ def _no_doubled_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_no_doubled_keys)
 
 
-def _promptly(events: BinaryIO) -> Iterator[bytes]:
-    """A program that drives us sends its next line at once. Going to sleep for it costs half as much as a decision."""
-    source, rest, naps = events.fileno(), b"", 0
-    while True:
-        until = time.perf_counter() + (0 if naps else _STAY_AWAKE_S)
-        while not (ready := select.select([source], [], [], 0)[0]) and time.perf_counter() < until:
-            os.sched_yield()
-        # If no line came, the driver is slow or shares our core, and staying awake only holds it up.
-        naps = naps - 1 if naps else 0 if ready else _NAPS
-        if not (more := os.read(source, 2**20)):
-            yield rest
-            return
-        *lines, rest = (rest + more).split(b"\n")
-        yield from lines
-
-
-def _with_progress(events: BinaryIO, size: int) -> Iterator[bytes]:
-    with click.progressbar(length=size, label="Replaying", file=sys.stderr, update_min_steps=size // 200 + 1) as bar:
-        for line in events:
-            yield line
-            bar.update(len(line))
-
-
 def main(fleet_path: Path, events: BinaryIO, policy: Policy | None, *, quiet: bool) -> int:
     """Returns the count of bad lines."""
     fleet = files.load(Fleet, fleet_path)
@@ -212,9 +186,9 @@ def main(fleet_path: Path, events: BinaryIO, policy: Policy | None, *, quiet: bo
     size = os.fstat(events.fileno()).st_size if events.seekable() else 0
     # The bar would be torn by answers on the same terminal.
     lines = (
-        _with_progress(events, size)
+        with_progress(events, size)
         if size and sys.stderr.isatty() and (quiet or not sys.stdout.isatty())
-        else _promptly(events)
+        else promptly(events, replay.engine.planner.ranker.warm)
     )
     for number, line in enumerate(lines, 1):
         if line := line.removeprefix(codecs.BOM_UTF8).strip():

@@ -161,6 +161,8 @@ def test_kept_costs_equal_fresh_ones_and_agree_with_the_rules(specs, steps, memb
     bench, need = Bench(*specs), need_of(Request.parse(member), "ann")
     kept = bench.engine.planner.ranker
     for _ in play(bench, steps):
+        bench.state.table.sync()
+        list(kept.warm())
         fresh = Ranker(bench.state.table, lambda: bench.engine.learner.prices)
         assert kept.fitting(need).tolist() == [fit.fits(host, need) for host in bench.state.table.hosts]
         for mode in need.modes:

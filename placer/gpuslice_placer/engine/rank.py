@@ -1,7 +1,7 @@
 """Ranking: of the places where one slot fits, which lowers its host's worth least."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -20,6 +20,7 @@ from gpuslice_placer.engine.why import Why
 from gpuslice_shared.fields import Mode
 
 MOST_CACHED = 256
+_FAVOURITES = 16
 _FEW = 64  # changed hosts, up to which scoring them one by one is quicker
 _ROUNDER = 2.0**20  # adding and subtracting it rounds a cost, so that equal hosts tie exactly and the first wins
 # Charges, in GPUs.
@@ -42,6 +43,7 @@ class _Shape:
     by_kind: list[tuple[int, float, int, int, float]]  # size, charge, usable MiB, first cell and scale
     plain_least: tuple[int, ...]
     least_mib: int
+    uses: int = 0
     since: int = 0  # the table's clock when the costs were last brought up to date
 
 
@@ -52,6 +54,7 @@ class Ranker:
         self.table, self._current = table, prices
         self._cache: OrderedDict[Need, _Shape] = OrderedDict()
         self._as_they_are: dict[int, tuple[object, float, float]] = {}  # by row: its GPUs' value, and its worth
+        self._favourites: list[tuple[Need, _Shape]] = []
         self._prices, self._layout = prices(), -1
 
     def choose(self, need: Need, within: Array | None = None) -> Choice | None:
@@ -77,6 +80,7 @@ class Ranker:
             self._scale: list[float] = prices.scale.tolist()
             self._usable = np.array([max(1, kind.usable_mib) for kind in table.kinds])
             self._cache.clear()
+            self._favourites = []
             self._as_they_are.clear()
         # Where each host has one model, requests that differ only in their models can share their costs.
         key = need.shape(mode, keep_models=table.mixed)
@@ -85,14 +89,29 @@ class Ranker:
             if len(self._cache) > MOST_CACHED:
                 self._cache.popitem(last=False)
         self._cache.move_to_end(key)
+        shape.uses += 1
+        if shape.uses in (2, 8, 32):
+            self._favourites = sorted(self._cache.items(), key=lambda item: -item[1].uses)[:_FAVOURITES]
         if shape.since < table.clock:
-            few = table.few_changed(shape.since, _FEW) if need.gpus < 2 and mode in ("timeslice", "exclusive") else None
-            if few is None:
-                self._update(shape, key, mode)
-            else:
-                self._update_few(shape, key, mode, few)
-            shape.since = table.clock
+            self._refresh(shape, key, mode)
         return shape, shape.by_host + table.bias(need) if need.hosts or need.labels or need.models else shape.by_host
+
+    def warm(self) -> Iterator[None]:
+        """For a caller with time to spare: bring the most used shapes up to date, one at each step."""
+        if self._current() is self._prices and self._layout == self.table.layout:
+            for key, shape in self._favourites:
+                if shape.since < self.table.clock and key.gpus < 2:
+                    self._refresh(shape, key, key.modes[0])
+                    yield
+
+    def _refresh(self, shape: _Shape, need: Need, mode: Mode) -> None:
+        plain = need.gpus < 2 and mode in ("timeslice", "exclusive")
+        few = self.table.few_changed(shape.since, _FEW) if plain else None
+        if few is None:
+            self._update(shape, need, mode)
+        else:
+            self._update_few(shape, need, mode, few)
+        shape.since = self.table.clock
 
     def _new_shape(self, need: Need, mode: Mode) -> _Shape:
         prices, sizes = self._prices, self.table.sizes(need)
