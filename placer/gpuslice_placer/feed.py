@@ -57,9 +57,9 @@ class Feed:
         while True:
             behind = self._count - seen
             if seen < 0 or not 0 <= behind <= len(self._backlog):
-                view = await self._ledger.ask(snapshot)
-                # No later commit can have ended yet: the writer has only just woken this call.
+                # Counted first: the commit that makes the snapshot durable may also hold later changes.
                 seen = self._count
+                view = await self._ledger.ask(snapshot)
                 yield {"cursor": f"{self._run}:{seen}", "snapshot": view}
             elif behind == 0:
                 await self._grown.wait()

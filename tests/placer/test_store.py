@@ -114,3 +114,11 @@ async def test_what_was_learned_and_a_gangs_roles_survive_a_restart(tmp_path):
     async with opened(tmp_path) as ledger:
         assert learned(ledger) == before
         assert before[0][1][470] > 0.47**1.5
+
+
+async def test_a_change_that_is_committed_with_the_snapshot_is_not_missed(tmp_path):
+    async with opened(tmp_path) as ledger:
+        changes = Feed(ledger).watch("")
+        _, first, _ = await asyncio.gather(acquire(ledger, "a"), anext(changes), acquire(ledger, "b"))
+        assert [grant["name"] for grant in first["snapshot"]["grants"]] == ["a"]
+        assert [(await anext(changes))["grant"]["name"] for _ in range(2)] == ["a", "b"]
