@@ -72,9 +72,10 @@ def survey(ranker: Ranker, need: Need) -> Survey:
         return result
     present = table.kind > 0
     empty = table.per_gpu(table.every, present, lambda gpu: _when_empty(gpu, need), (0, 0), table.hardware)
-    # Time-slice GPUs that are too full differ only in how full, so one of them answers for all.
-    full = ~table.carvable & (table.share_mib > 0) & (table.share_mib < table.sizes(need)[table.kind])
-    keys = np.where(full & ~table.mig_enabled, table.hardware, table.signature)
+    # Time-slice GPUs differ only in how full they are, so one answers for those with room, and one for those without.
+    roomy = table.share_mib >= table.sizes(need)[table.kind]
+    sharing = ~table.carvable & (table.share_mib > 0) & ~table.mig_enabled
+    keys = np.where(sharing, table.hardware ^ roomy, table.signature)
     now = table.per_gpu(table.every, present & (empty[..., 0] == 0), lambda gpu: _verdict(gpu, need), 0, keys)
     unwell = np.isin(now, (Why.OUT_OF_SERVICE, Why.BACKED_OFF))
     matching = present & (empty[..., 0] == 0) & serving[:, None] & ~unwell
