@@ -69,7 +69,7 @@ class Journal:
     def save(self) -> None:
         """A failure only becomes a problem to report: on a full disk, slots must still end."""
         try:
-            if (text := self.lasting.model_dump_json() if self._lasting_changed else self._saved) != self._saved:
+            if self._lasting_changed and (text := self.lasting.model_dump_json()) != self._saved:
                 write_private(self._lasting_path, text)
                 self._saved = text
             self._lasting_changed = False

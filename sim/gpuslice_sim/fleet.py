@@ -115,6 +115,10 @@ class HostSpec(Written):
             return tuple(self.topology.links[a][: self.gpu_count] for a in every)
         return tuple(tuple("X" if a == b else "PHB" for b in every) for a in every)
 
+    def minor(self, index: int) -> int:
+        """As on real hosts, not the index."""
+        return (index + self.gpu_count // 2) % self.gpu_count
+
     def numa(self, index: int) -> int | None:
         if self.topology is None:
             return 0
@@ -148,14 +152,14 @@ def gpu_uuid(host: str, index: int) -> str:
 
 def hardware(name: str, spec: HostSpec) -> dict[str, Any]:
     """The host as the simulated driver keeps it."""
-    count, gpus = spec.gpu_count, []
-    for index in range(count):
+    gpus = []
+    for index in range(spec.gpu_count):
         assert spec.gpu
         gpus.append(
             spec.gpu.model_dump(mode="json", exclude={"profiles"})
             | {
                 "uuid": gpu_uuid(name, index),
-                "minor": (index + count // 2) % count,  # as on real hosts, not the index
+                "minor": spec.minor(index),
                 "numa": spec.numa(index),
                 "links": list(spec.links[index]),
                 "profiles": [{"name": key, **p.model_dump(mode="json")} for key, p in spec.gpu.profiles.items()],

@@ -23,7 +23,7 @@ def inventory(name: str, spec: HostSpec) -> Inventory:
             uuid=gpu_uuid(name, index),
             index=index,
             model=card.product,
-            minor=(index + count // 2) % count,
+            minor=spec.minor(index),
             compute_capability=card.compute_capability,
             usable_mib=card.total_mib - card.reserved_mib,
             numa=spec.numa(index),

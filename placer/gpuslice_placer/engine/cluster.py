@@ -150,6 +150,9 @@ class Host:
         """As `spread` and `together` see it."""
         return self.name if key == "host" else self.labels.get(key)
 
+    def weakest_link(self, devices: tuple[Device, ...]) -> int:
+        return self.topology.weakest(sum(1 << self.by_uuid[device.gpu].position for device in devices))
+
     def book(self, slot: Slot) -> None:
         self.slots[slot.id] = slot
         self.free_millicores -= slot.millicores

@@ -76,7 +76,7 @@ class Planner:
         for (_, need), (host, devices, _) in zip(ask.members, plan, strict=True):
             stronger += bool(devices) and devices[0].isolation != need.modes[0]
             if need.whole and need.gpus > 1 and self.table.linked:
-                off_nvlink += host.topology.weakest(sum(1 << host.by_uuid[d.gpu].position for d in devices)) <= NVLINK
+                off_nvlink += host.weakest_link(devices) <= NVLINK
         return stronger, off_nvlink
 
     def _greedy(

@@ -150,9 +150,7 @@ class Table:
         shape = (len(self.hosts), max([1, *(len(host.gpus) for host in self.hosts)]))
         # One block, so that ranking fetches a host's figures in a single step.
         self.figures = np.zeros((7, shape[0]), np.int64)
-        self.millicores, self.memory_mib, self.idle, self.count, self.host_kind, self.most_share_mib, self.open = (
-            self.figures
-        )
+        self.millicores, self.memory_mib, self.idle, self.count, _kind, _most_share_mib, self.open = self.figures
         self.linked = any(len(host.topology.levels) > 1 or host.topology.has_nvlink for host in self.hosts)
         self.linked |= len({host.topology.levels[0] for host in self.hosts if host.topology.levels}) > 1
         self.stamp, self.closed, self.slots_left = np.zeros((3, shape[0]), np.int64)

@@ -115,6 +115,5 @@ def why_there(slot: Slot, ask: Ask, member: int, host: Host | None) -> str:
     if devices and (spot := devices[0].placement) and why.policy != "joint":
         parts.append(f"{spot.profile} at {spot.start} keeps the most other placements open")
     if len(devices) > 1 and host and all(device.gpu in host.by_uuid for device in devices):
-        level = host.topology.weakest(sum(1 << host.by_uuid[device.gpu].position for device in devices))
-        parts.append(f"the weakest link among them is {link_name(level)}")
+        parts.append(f"the weakest link among them is {link_name(host.weakest_link(devices))}")
     return f"{place}: {'; '.join(parts)}."
