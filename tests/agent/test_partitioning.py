@@ -157,6 +157,8 @@ async def test_an_mps_daemon_is_adopted_after_a_restart_and_restarted_if_it_dies
     slot = await rig.add("a", share(2048, 0, "mps"))
     first = daemon_pid(rig)
     await rig.start()
+    # A restart just after the slot was reported prepares it again, which must not meet the kill below.
+    await eventually(lambda: rig.slot("a").state == "ready")
     assert [process.kind for process in rig.gpu().processes] == ["mps_server"]
     (server,) = rig.gpu().processes
     assert daemon_pid(rig) == first
