@@ -142,6 +142,7 @@ class Grant:
     deadline: float | None = None
     grace_seconds: float | None = None
     checkpointed_at: float | None = None
+    place_in_line: int | None = field(default=None, compare=False)  # Not compared, since only reads give it.
     use: MeasuredUse | None = field(default=None, compare=False)  # Not compared, since it changes all the time.
 
     @property
