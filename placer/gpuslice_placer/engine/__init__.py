@@ -10,7 +10,8 @@ The folders, from the top layer down. Each imports only those that are listed be
     engine.py      Builds the parts, moves their time on, and runs them until nothing more can start.
     reservations/  Capacity that is set aside for a later time, for planned jobs and for services' load curves.
     serving/       Keeps each service at its replica count.
-    dayplan/       The solver that plans a day's jobs. It and serving/ do not import each other.
+    jobs/          The rules for jobs that depend on others, are retried, or belong to a sweep.
+    dayplan/       The solver that plans a day's jobs. It, jobs/ and serving/ do not import each other.
     scheduler/     The scheduling loop, and the way in for new requests.
     preemption/    Frees capacity for a pending grant, by moving or evicting running ones.
     admission/     Decides whether a pending grant may start now.

@@ -4,7 +4,7 @@ Every lasting change goes through `put`, `put_host` or `put_service`, and can be
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -99,6 +99,9 @@ class State:
         self.pending_by_user: Counter[str] = Counter()  # The number of pending grants.
         self.replicas: dict[str, dict[str, Grant]] = {}  # By service and grant id.
         self.nominations: dict[str, dict[str, tuple[Slot, Grant]]] = {}  # `Grant.promised`, by host and slot id.
+        # Each is called with a live grant's old and new record, where None means that it is not live. An undo and a
+        # load call them too, so an index that they keep follows from the records. They must change no record.
+        self.grant_observers: list[Callable[[Grant | None, Grant | None], None]] = []
         self.steps = StepCounter()
         self.host_index = HostIndex(self.hosts, self.steps)
         self._gpu_hosts: dict[str, list[str]] = {}  # The names of the hosts that report each GPU, by its UUID.
@@ -211,6 +214,8 @@ class State:
         if new:
             self._index(new)
         self._index_replica(old, new)
+        for observe in self.grant_observers:
+            observe(old, new)
         self._reallocate(old.slots if old else (), new.slots if new else ())
 
     def _unindex(self, grant: Grant) -> None:

@@ -94,6 +94,8 @@ def _shifted(grant: Grant, seconds: float) -> Grant:
         grant,
         created_at=grant.created_at + seconds,
         requeued_at=moved(grant.requeued_at),
+        eligible_at=moved(grant.eligible_at),
+        holds=tuple(replace(hold, until=moved(hold.until)) for hold in grant.holds),
         started_at=moved(grant.started_at),
         interval_start=moved(grant.interval_start),
         checkpointed_at=moved(grant.checkpointed_at),

@@ -8,7 +8,7 @@ A grant's transitions, from one stored record to the next:
     new        refused    It could never fit, cannot meet its deadline, or finds no room and will not wait.
     new        active     An agent runs a slot that the placer does not know, and the placer adopts it.
     pending    preparing  It is placed, or the room for which it was nominated has emptied.
-    pending    refused    The scheduler has not started it, and it will not wait.
+    pending    refused    The scheduler has not started it, and it will not wait; or a dependency has failed.
     pending    released   It is released. It has no slots, so there is nothing to drain.
     pending    expired    Its ttl has run out, or it can no longer end by its deadline.
     preparing  active     A slot is ready, and none is still being prepared.
@@ -45,7 +45,7 @@ stored records and undoing a change put back an earlier state, and are not trans
 The tests check every change that they cause against these tables; see tests/support/transitions.py.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.lifecycle.clock import Clock
 from gpuslice_placer.engine.lifecycle.timers import Timers
 from gpuslice_placer.engine.model.demand import BILLION, Demand
-from gpuslice_placer.engine.model.records import Grant, Notice, Reason, Run, Slot, replace
+from gpuslice_placer.engine.model.records import Grant, Hold, Notice, Reason, Run, Slot, replace
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.placement.learner import Learner
 from gpuslice_shared.base.errors import BadInput, Blocked
@@ -87,6 +87,9 @@ class Lifecycle:
         self.id_prefix = id_prefix
         self._grant_count = 0
         self._slot_count = 0
+        # Each is called with the last record of a grant that has ended. It must change no record, and the end may yet
+        # be undone, which `State.grant_observers` then hear of.
+        self.end_observers: list[Callable[[Grant], None]] = []
 
     # Making, storing and undoing records.
 
@@ -108,9 +111,12 @@ class Lifecycle:
 
     def put(self, grant: Grant) -> Grant:
         """Store the grant as it is given, and drop its timers if it has ended."""
+        self.state.put(grant)
         if not grant.live:
             self.timers.forget(grant)
-        return self.state.put(grant)
+            for observe in self.end_observers:
+                observe(grant)
+        return grant
 
     def put_slot(self, slot: Slot) -> Grant:
         """Store a change to one slot that leaves its state and its devices as they are."""
@@ -162,6 +168,21 @@ class Lifecycle:
             return True
         prefix, _, number = slot_id.rpartition("-s")
         return prefix == self.id_prefix and number.isdecimal() and int(number) > self._slot_count
+
+    # Holding.
+
+    def hold(self, grant: Grant, hold: Hold) -> Grant:
+        """Keep a pending grant from the scheduler until the hold is lifted. Its ttl and its deadline still apply."""
+        return self.restore(grant.with_hold(hold))
+
+    def lift_hold(self, grant: Grant, code: str) -> Grant:
+        """Take away the hold with that code. A grant that has no other is scheduled from now on."""
+        lifted = grant.without_hold(code, self.clock.now)
+        return grant if lifted is grant else self.put(lifted)
+
+    def refuse(self, grant: Grant, reason: Reason) -> Grant:
+        """End a new or pending grant as refused."""
+        return self.put(replace(grant, state="refused", reason=reason, ended_at=self.clock.now, promised=(), holds=()))
 
     # Starting.
 
@@ -245,7 +266,7 @@ class Lifecycle:
         if grant.request.grace and grant.state == "active":
             grant = replace(grant, kill_at=self.clock.now + grant.request.grace)
         slots = _slots_told_to_end(grant)
-        grant = replace(grant, state="draining", outcome=outcome, reason=reason, slots=slots, promised=())
+        grant = replace(grant, state="draining", outcome=outcome, reason=reason, slots=slots, promised=(), holds=())
         return self._progress(grant)
 
     def preempt(self, grant: Grant, message: str) -> Grant:
@@ -254,7 +275,9 @@ class Lifecycle:
         return self.end(counted, "preempted", Reason("preempted", message))
 
     def expire_due(self) -> None:
-        """End the grants whose ttl, time limit or deadline has passed."""
+        """End the grants whose ttl, time limit or deadline has passed, and lift the holds whose time is over."""
+        for grant, code in self.timers.holds_over(self.clock.now):
+            self.lift_hold(grant, code)
         for grant, cause in self.timers.expired(self.clock.now):
             self.expire(grant, cause)
 

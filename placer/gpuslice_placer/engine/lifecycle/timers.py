@@ -1,4 +1,4 @@
-"""Timers: grants' ttls, time limits and deadlines, and the back-off of GPUs on which a slot failed."""
+"""Timers: grants' ttls, time limits, deadlines and timed holds, and the back-off of GPUs on which a slot failed."""
 
 import heapq
 from collections.abc import Iterator
@@ -31,6 +31,7 @@ class Timers:
         # A heap of (time, grant id). An entry may be early, as after a renewal, but never late. So nothing is removed
         # when a grant changes; its expiry is computed again when the entry's time comes.
         self._grant_timers: list[tuple[float, str]] = []
+        self._hold_timers: list[tuple[float, str]] = []  # A heap of (time, grant id), likewise.
         self._backoff_timers: list[tuple[float, str, str]] = []  # A heap of (time, host name, GPU's UUID).
         self._gpu_failures: dict[str, int] = {}  # The failures in a row, by UUID.
 
@@ -49,6 +50,9 @@ class Timers:
         """Set the grant's timer. Call this again after any change that may make the grant expire sooner."""
         if grant.request.ttl:
             self._renewed_at.setdefault(grant.id, self.connected_time(now))
+        for hold in grant.holds:
+            if hold.until is not None:
+                heapq.heappush(self._hold_timers, (hold.until, grant.id))
         if due := self.due(grant):
             live = self._state.grants
             if len(self._grant_timers) > 1024 + 4 * len(live):
@@ -86,7 +90,17 @@ class Timers:
 
     def next_due(self) -> float | None:
         """Return the time of the first timer, if there is one. It may turn out that nothing is due then."""
-        return min((heap[0][0] for heap in (self._grant_timers, self._backoff_timers) if heap), default=None)
+        heaps = self._grant_timers, self._hold_timers, self._backoff_timers
+        return min((heap[0][0] for heap in heaps if heap), default=None)
+
+    def holds_over(self, now: float) -> Iterator[tuple[Grant, str]]:
+        """Yield each grant that has a hold whose time is over, with the code of that hold."""
+        while self._hold_timers and self._hold_timers[0][0] <= now:
+            _, grant_id = heapq.heappop(self._hold_timers)
+            grant = self._state.grants.get(grant_id)
+            for hold in grant.holds if grant else ():
+                if hold.until is not None and hold.until <= now:
+                    yield self._state.grants[grant_id], hold.code
 
     def expired(self, now: float) -> Iterator[tuple[Grant, str]]:
         """End the back-offs that are over, and yield each grant that has expired, with the message for that."""

@@ -120,6 +120,15 @@ class Reason:
 
 
 @dataclass(frozen=True)
+class Hold:
+    """A cause that keeps a pending grant from the scheduler, such as a dependency that has not ended."""
+
+    code: str  # The code of the grant's reason meanwhile. A grant has at most one hold with each code.
+    message: str  # A sentence for people.
+    until: float | None = None  # When it is lifted by itself. Without that, whoever placed it must lift it.
+
+
+@dataclass(frozen=True)
 class Notice:
     """A message for a grant's user about something that happened to the grant while it ran."""
 
@@ -183,6 +192,20 @@ class Grant:
     checkpointed_at: float | None = None  # When its job last said that its work so far was saved.
     saved_gpu_seconds: float = 0.0  # The GPU time from its last start to `checkpointed_at`.
     kill_at: float | None = None  # When its grace ends. It is set while it drains, if its request has a grace.
+    holds: tuple[Hold, ...] = ()  # While a pending grant has any, it is not scheduled and is not its queue's demand.
+    eligible_at: float | None = None  # When its last hold was lifted.
+
+    def with_hold(self, hold: Hold) -> "Grant":
+        """Return the pending grant with that hold, in place of any with the same code. The first gives its reason."""
+        holds = tuple({each.code: each for each in (*self.holds, hold)}.values())
+        return replace(self, holds=holds, reason=_reason_of(holds), promised=())
+
+    def without_hold(self, code: str, now: float) -> "Grant":
+        """Return the grant without the hold that has this code. If that was its last, its wait begins `now`."""
+        holds = tuple(hold for hold in self.holds if hold.code != code)
+        if len(holds) == len(self.holds):
+            return self
+        return replace(self, holds=holds, reason=_reason_of(holds), eligible_at=self.eligible_at if holds else now)
 
     def with_terms(self, **terms: object) -> "Grant":
         """Return the grant with those fields of its request changed.
@@ -209,12 +232,18 @@ class Grant:
     @property
     def waits(self) -> bool:
         """Whether the grant stays pending when it cannot start, instead of being refused."""
-        return self.request.wait or self.preemptions > 0
+        return self.request.wait or self.preemptions > 0 or self.eligible_at is not None
+
+    @property
+    def held(self) -> bool:
+        """Whether the grant is pending, and a hold keeps it from the scheduler."""
+        return bool(self.holds) and self.state == "pending"
 
     @property
     def waits_since(self) -> float:
-        """When the grant's present wait began."""
-        return self.created_at if self.requeued_at is None else self.requeued_at
+        """When the grant's present wait began. Time for which it was held does not count as waiting."""
+        since = self.created_at if self.requeued_at is None else self.requeued_at
+        return since if self.eligible_at is None else max(since, self.eligible_at)
 
     def start(self, now: float) -> float:
         """Return when the grant started, or `now` if it has not."""
@@ -250,6 +279,10 @@ class Grant:
     def returning(self) -> bool:
         """Whether the grant is draining after a preemption, and will then be requeued."""
         return self.state == "draining" and self.outcome == "preempted" and self.request.requeue
+
+
+def _reason_of(holds: tuple[Hold, ...]) -> Reason | None:
+    return Reason(holds[0].code, holds[0].message) if holds else None
 
 
 @dataclass(frozen=True)

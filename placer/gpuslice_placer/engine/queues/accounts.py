@@ -27,6 +27,8 @@ def _hardware(state: State) -> dict[str, object]:
 class Accounts:
     """Keeps an account for each live grant, and each quota counter equal to the sum of its accounts.
 
+    A held grant has no account, and so is in none of the scheduler's indexes.
+
     Nothing here is stored. It all follows from the records, as of the last `sync`.
     """
 
@@ -90,7 +92,7 @@ class Accounts:
             state.steps.count()
             grant = state.grants.get(grant_id)
             old = self.entries.pop(grant_id, None)
-            new = self._new_account(grant, old) if grant else None
+            new = self._new_account(grant, old) if grant and not grant.held else None
             if not (old or new):
                 continue
             if old:
@@ -107,7 +109,7 @@ class Accounts:
 
     def _may_cost_otherwise(self, grant: Grant) -> bool:
         """Whether a pending grant's account may be outdated by other hardware. One more host of a kind changes none."""
-        if grant.state != "pending":
+        if grant.state != "pending" or grant.held:
             return False
         entry = self.entries.get(grant.id)
         return entry is None or entry.planned or entry.gpu_kinds != self.capacity.gpu_kinds(entry.demand)

@@ -1,6 +1,6 @@
 """New requests: deduplicate, validate, start at once if nothing competes, and otherwise queue or refuse."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ class Submitter:
         self._lifecycle = scheduler.lifecycle
         self._state = scheduler.state
         self._clock = scheduler.clock
+        # Each gets a new grant before it is stored, and returns it, perhaps with a hold; or a reason to refuse it.
+        self.gates: list[Callable[[Grant], Grant | Reason]] = []
 
     def validate(self, submissions: Sequence[Submission]) -> Validated:
         """Find the repeats and complete the new requests, or raise the error that `submit` would. Nothing changes."""
@@ -123,12 +125,17 @@ class Submitter:
             if problem := scheduler.config.grace_problem(submission.request):
                 self._refuse(grant, Reason("quota", f"Queue {problem}."))
                 continue
+            gated = self._through_gates(grant)
+            if isinstance(gated, Reason):
+                self._refuse(grant, gated)
+                continue
+            grant = gated
             entry = scheduler.accounts.blank_account(grant)
-            if len(new) == 1 and self._nothing_competes(entry):
+            if len(new) == 1 and not grant.held and self._nothing_competes(entry):
                 is_queued = self._start_or_queue(entry)
             else:
                 is_queued = self._queue_or_refuse(entry)
-            if is_queued:
+            if is_queued and not grant.held:
                 queued.append(grant.id)
             if grant.id in self._state.grants:
                 self._lifecycle.timers.watch(grant, now)
@@ -147,6 +154,14 @@ class Submitter:
         if request.earliest or request.deadline:
             earliest, deadline = _start_window(request, self._clock)
             grant = replace(grant, earliest=earliest, deadline=deadline)
+        return grant
+
+    def _through_gates(self, grant: Grant) -> Grant | Reason:
+        for gate in self.gates:
+            gated = gate(grant)
+            if isinstance(gated, Reason):
+                return gated
+            grant = gated
         return grant
 
     def _nothing_competes(self, entry: GrantAccount) -> bool:
@@ -181,7 +196,7 @@ class Submitter:
         return True
 
     def _refuse(self, grant: Grant, reason: Reason) -> None:
-        self._lifecycle.put(replace(grant, state="refused", reason=reason, ended_at=self._clock.now))
+        self._lifecycle.refuse(grant, reason)
 
     def _latest(self, grant: Grant) -> Grant:
         """Return the grant's newest record. Once it has ended, that is only in the change log."""
