@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from google.protobuf.message import Message
 
-from gpuslice_shared.release import TAKES_GRACE, TAKES_RESIZE
+from gpuslice_shared.release import TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE
 from gpuslice_shared.v1 import placer_pb2 as pb
 
 
@@ -20,6 +20,8 @@ def needed_by(message: Message) -> dict[str, str]:
     for request in _requests_in(message):
         if request.HasField("grace"):
             needed["grace"] = TAKES_GRACE
+        if request.notify:
+            needed["notify"] = TAKES_NOTIFY
         if request.HasField("max_memory") or any(role.HasField("max_memory") for role in request.roles.values()):
             needed["max_memory"] = TAKES_RESIZE
     return needed

@@ -293,6 +293,16 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """The outcome of a test message to one entry under `notify` in the placer's config."""
+
+    entry: int
+    scheme: str
+    on: tuple[str, ...]
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Info:
     """The placer's version and term, and the user and role that it takes the caller for."""
 

@@ -52,6 +52,7 @@ class RequestFields(RoleFields, total=False):
     grace: str | timedelta | None
     earliest: str | float | datetime | None
     deadline: str | float | datetime | None
+    notify: str | Sequence[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)

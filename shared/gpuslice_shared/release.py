@@ -8,3 +8,4 @@ RELEASE = "0.3.0"
 # The values of `Info.capabilities`. Each stands for fields that an older placer would drop in silence.
 TAKES_GRACE = "grace"  # A request's `grace`.
 TAKES_RESIZE = "resize"  # A request's `max_memory`, and an update's `memory`.
+TAKES_NOTIFY = "notify"  # A request's `notify`.

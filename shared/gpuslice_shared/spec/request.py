@@ -30,6 +30,7 @@ from gpuslice_shared.spec.fields import (
 from gpuslice_shared.spec.precision import Capability
 
 Link = Literal["any", "numa", "nvlink"]
+Occasion = Literal["start", "end", "fail"]  # What a request may ask to be notified of.
 MAX_MEMBERS = 4096
 MAX_BATCH = 4096
 MAX_BATCH_MEMBERS = 65_536
@@ -112,6 +113,7 @@ class Request(Role):
     grace: DurationOrZero | None = None
     earliest: Moment | None = None
     deadline: Moment | None = None
+    notify: Annotated[Many[Annotated[Occasion, AnyCase]], Field(max_length=16)] = ()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -164,6 +166,7 @@ class Request(Role):
             return dict(request) | {
                 "models": set(map(words, request.models)),
                 "hosts": set(request.hosts),
+                "notify": set(request.notify),
                 "isolation": request.weakest,
                 "user": None,  # A request may leave its user out, so the grants' users are compared instead.
             }

@@ -36,6 +36,7 @@ Score = Literal["topology", "headroom", "spread", "cache", "cost"]
 _NOT_FOR_REPLICAS = {
     "gpus": "is set by tensor_parallel",
     "members": "is set by pipeline_parallel; for the count of replicas, see scaling",
+    "notify": "does not apply",
     **dict.fromkeys(
         ("name", "roles", "wait", "requeue", "ttl", "time_limit", "earliest", "deadline"), "does not apply"
     ),

@@ -118,6 +118,7 @@ class Request(_message.Message):
     MIN_COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
     GRACE_FIELD_NUMBER: _builtins.int
     MAX_MEMORY_FIELD_NUMBER: _builtins.int
+    NOTIFY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     memory: _builtins.str
     """A size with its unit, such as "10GiB"."""
@@ -161,6 +162,10 @@ class Request(_message.Message):
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def roles(self) -> _containers.MessageMap[_builtins.str, Global___Role]: ...
+    @_builtins.property
+    def notify(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its user wants to be told of: start, end or fail."""
+
     def __init__(
         self,
         *,
@@ -196,10 +201,11 @@ class Request(_message.Message):
         min_compute_capability: _builtins.str | None = ...,
         grace: _builtins.str | None = ...,
         max_memory: _builtins.str | None = ...,
+        notify: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "separate", b"separate", "spread", b"spread", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__class: _TypeAlias = _typing.Literal["class"]  # noqa: Y015
     _WhichOneofArgType__class: _TypeAlias = _typing.Literal["_class", b"_class"]  # noqa: Y015
@@ -2120,6 +2126,84 @@ class ManageHostRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ManageHostRequest: _TypeAlias = ManageHostRequest  # noqa: Y015
+
+@_typing.final
+class TestNotifyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """The name to put for {user}. The default is the caller's."""
+    def __init__(
+        self,
+        *,
+        user: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "user", b"user"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user", b"_user", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
+    _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
+
+Global___TestNotifyRequest: _TypeAlias = TestNotifyRequest  # noqa: Y015
+
+@_typing.final
+class Delivery(_message.Message):
+    """The outcome of a test message to one entry under `notify` in the placer's config."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    SCHEME_FIELD_NUMBER: _builtins.int
+    ON_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    entry: _builtins.int
+    """Its position in the config, from 0."""
+    scheme: _builtins.str
+    """The start of its URL, such as "mailto". The rest may hold secrets."""
+    error: _builtins.str
+    """Why the message was not delivered."""
+    @_builtins.property
+    def on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        entry: _builtins.int = ...,
+        scheme: _builtins.str = ...,
+        on: _abc.Iterable[_builtins.str] | None = ...,
+        error: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "entry", b"entry", "error", b"error", "on", b"on", "scheme", b"scheme"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
+    _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
+
+Global___Delivery: _TypeAlias = Delivery  # noqa: Y015
+
+@_typing.final
+class DeliveryList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DELIVERIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def deliveries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Delivery]: ...
+    def __init__(
+        self,
+        *,
+        deliveries: _abc.Iterable[Global___Delivery] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deliveries", b"deliveries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeliveryList: _TypeAlias = DeliveryList  # noqa: Y015
 
 @_typing.final
 class ResetGpuRequest(_message.Message):
