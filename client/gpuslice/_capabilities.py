@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from google.protobuf.message import Message
 
-from gpuslice_shared.release import TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE
+from gpuslice_shared.release import TAKES_AFTER, TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE
 from gpuslice_shared.v1 import placer_pb2 as pb
 
 
@@ -18,6 +18,7 @@ def needed_by(message: Message) -> dict[str, str]:
         return {"memory": TAKES_RESIZE} if message.HasField("memory") else {}
     needed = {}
     for request in _requests_in(message):
+        needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}
         if request.HasField("grace"):
             needed["grace"] = TAKES_GRACE
         if request.notify:

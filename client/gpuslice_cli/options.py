@@ -72,6 +72,8 @@ _REQUEST_OPTIONS = [
     click.option("--ttl", metavar="DURATION", help="How long it lives without a renewal."),
     click.option("--earliest", metavar="WHEN", help="Start no sooner than 22:00, a date and time, or in 2h."),
     click.option("--deadline", metavar="WHEN", help="Start only if its time limit ends by then."),
+    _repeatable("--after", metavar="NAME", help="Start only once this grant, or all of this sweep, has succeeded."),
+    _repeatable("--after-any", metavar="NAME", help="Start only once it has ended, in whatever way."),
     _repeatable("--notify", metavar="EVENTS", help="Have the placer tell you of its start, end or fail."),
     tags,
 ]

@@ -33,6 +33,7 @@ Link = Literal["any", "numa", "nvlink"]
 Occasion = Literal["start", "end", "fail"]  # What a request may ask to be notified of.
 MAX_MEMBERS = 4096
 MAX_BATCH = 4096
+MAX_DEPENDENCIES = 256  # In each of `after` and `after_any`. A sweep counts as one.
 MAX_BATCH_MEMBERS = 65_536
 SIZES = ("memory", "fraction", "mig_profile")  # The three ways to size a device. A role gives at most one.
 _GRANT_ID = re.compile(r"(recovered-)?gs-[0-9a-f]+-[0-9]+")
@@ -113,6 +114,8 @@ class Request(Role):
     grace: DurationOrZero | None = None
     earliest: Moment | None = None
     deadline: Moment | None = None
+    after: Annotated[Many[Name], Field(max_length=MAX_DEPENDENCIES)] = ()
+    after_any: Annotated[Many[Name], Field(max_length=MAX_DEPENDENCIES)] = ()
     notify: Annotated[Many[Annotated[Occasion, AnyCase]], Field(max_length=16)] = ()
 
     @model_validator(mode="after")
@@ -166,6 +169,8 @@ class Request(Role):
             return dict(request) | {
                 "models": set(map(words, request.models)),
                 "hosts": set(request.hosts),
+                "after": set(request.after),
+                "after_any": set(request.after_any),
                 "notify": set(request.notify),
                 "isolation": request.weakest,
                 "user": None,  # A request may leave its user out, so the grants' users are compared instead.

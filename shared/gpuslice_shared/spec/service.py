@@ -35,6 +35,7 @@ Score = Literal["topology", "headroom", "spread", "cache", "cost"]
 # A replica's request may not have these fields. Each comes with the reason to give.
 _NOT_FOR_REPLICAS = {
     "gpus": "is set by tensor_parallel",
+    **dict.fromkeys(("after", "after_any"), "does not apply"),
     "members": "is set by pipeline_parallel; for the count of replicas, see scaling",
     "notify": "does not apply",
     **dict.fromkeys(
