@@ -119,6 +119,8 @@ class Request(_message.Message):
     GRACE_FIELD_NUMBER: _builtins.int
     MAX_MEMORY_FIELD_NUMBER: _builtins.int
     NOTIFY_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    AFTER_ANY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     memory: _builtins.str
     """A size with its unit, such as "10GiB"."""
@@ -166,6 +168,12 @@ class Request(_message.Message):
     def notify(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What its user wants to be told of: start, end or fail."""
 
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Grants or sweeps, by name or id. It starts only once all of `after` have succeeded, and all of `after_any` have ended."""
+
+    @_builtins.property
+    def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -202,10 +210,12 @@ class Request(_message.Message):
         grace: _builtins.str | None = ...,
         max_memory: _builtins.str | None = ...,
         notify: _abc.Iterable[_builtins.str] | None = ...,
+        after: _abc.Iterable[_builtins.str] | None = ...,
+        after_any: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "separate", b"separate", "spread", b"spread", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "after", b"after", "after_any", b"after_any", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__class: _TypeAlias = _typing.Literal["class"]  # noqa: Y015
     _WhichOneofArgType__class: _TypeAlias = _typing.Literal["_class", b"_class"]  # noqa: Y015
