@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from gpuslice_placer.engine.lifecycle.results import with_result
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Run
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.rows import GRANT, search_terms, without_nul
@@ -139,7 +140,7 @@ class History:
 def parse_grant(grant_id: str, record: str) -> Grant:
     """Return the grant in a row's record, or raise an `Error` that names the damaged row."""
     try:
-        return GRANT.validate_json(record)
+        return with_result(GRANT.validate_json(record))
     except (ValueError, Error):
         raise Error(f"the record of the grant {grant_id} is damaged in the placer's database") from None
 

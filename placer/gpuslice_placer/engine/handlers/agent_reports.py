@@ -1,10 +1,13 @@
 """Applies an agent's report: the host's boot and inventory, its GPUs' health, its notices and its slots' states."""
 
+from typing import Any
+
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import idle, recovery, resize
 from gpuslice_placer.engine.handlers.hosts import grants_on, lose_slots, mark_down, mark_up
 from gpuslice_placer.engine.handlers.slot_events import SlotEvent, classify, enforcement_of
+from gpuslice_placer.engine.lifecycle.results import is_memory_kill
 from gpuslice_placer.engine.model.records import Grant, HostRecord, Slot, replace
 from gpuslice_shared.protocol.messages import CAN_GIVE_GRACE, Instance, Inventory, Report, SlotStatus
 
@@ -116,9 +119,12 @@ def _apply_notices(engine: Engine, host: Host, report: Report) -> None:
         unaware = {
             slot_id for slot_id in notice.slots if slot_id in host.slots and host.slots[slot_id].noticed < notice.number
         }
+        told: dict[str, Any] = {"noticed": notice.number}
+        if is_memory_kill(notice.code, notice.message):
+            told["out_of_memory"] = True
         for grant_id in sorted({state.owners[slot_id] for slot_id in unaware if slot_id in state.owners}):
             grant = state.grants[grant_id]
-            slots = tuple(replace(slot, noticed=notice.number) if slot.id in unaware else slot for slot in grant.slots)
+            slots = tuple(replace(slot, **told) if slot.id in unaware else slot for slot in grant.slots)
             engine.lifecycle.notify(replace(grant, slots=slots), host.name, notice.code, notice.message)
 
 
@@ -134,15 +140,30 @@ def _apply_slot_statuses(engine: Engine, name: str, report: Report) -> None:
             continue
         if status.attended and slot.id in state.owners:
             engine.lifecycle.renew(state.grant_of(slot.id))
-        if status.exit_code is not None and slot.exit_code is None and slot.state == "ready":
-            # This ends nothing yet, since a `gpuslice run` that is still alive releases its grant by itself.
-            slot = replace(slot, exit_code=status.exit_code)
-            engine.lifecycle.put_slot(slot)
+        if slot.id in state.owners:
+            slot = _apply_command(engine, slot, status)
         if status.checkpointed_at not in (None, slot.checkpoint_stamp) and slot.id in state.owners:
             slot = _apply_checkpoint(engine, slot, status, report)
         if confirmed := _apply_slot_event(engine, slot, status, host_epoch):
             to_confirm.append(confirmed)
     engine.lifecycle.confirm(to_confirm)
+
+
+def _apply_command(engine: Engine, slot: Slot, status: SlotStatus) -> Slot:
+    """Note what the agent knows of the slot's command, and return the slot's new record.
+
+    An exit code ends nothing yet, since a `gpuslice run` that is still alive releases its grant by itself.
+    """
+    exit_code = status.exit_code if slot.exit_code is None and slot.state != "preparing" else slot.exit_code
+    # An agent of release 0.3.0 tells only of a `gpuslice run` that is alive.
+    had_command = slot.had_command or (slot.state == "ending" and (status.had_command or status.attended))
+    if (exit_code, had_command) == (slot.exit_code, slot.had_command):
+        return slot
+    slot = replace(slot, exit_code=exit_code, had_command=had_command)
+    # `confirm` stores an ended slot, together with the others of its gang.
+    if classify(slot, status) is not SlotEvent.ENDED:
+        engine.lifecycle.put_slot(slot)
+    return slot
 
 
 def _apply_checkpoint(engine: Engine, slot: Slot, status: SlotStatus, report: Report) -> Slot:
@@ -186,7 +207,8 @@ def _apply_slot_event(engine: Engine, slot: Slot, status: SlotStatus, host_epoch
         case SlotEvent.ENDED_WITHOUT_ORDER if _other_members_run(engine, slot):
             lifecycle.end_slot(slot)
         case SlotEvent.ENDED_WITHOUT_ORDER:
-            lifecycle.end(engine.state.grant_of(slot.id), "released")
+            # How the grant ended was lost with the records that came after the backup.
+            lifecycle.release(engine.state.grant_of(slot.id), stopped_as="lost")
         case SlotEvent.FAILED:
             lifecycle.slot_failed(slot, status.failed_gpu, status.error or "the slot failed")
     return None

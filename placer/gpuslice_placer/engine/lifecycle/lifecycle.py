@@ -51,13 +51,14 @@ from typing import NamedTuple
 
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.lifecycle.clock import Clock
+from gpuslice_placer.engine.lifecycle.results import commands_succeeded, with_exit_code, with_result
 from gpuslice_placer.engine.lifecycle.timers import Timers
 from gpuslice_placer.engine.model.demand import BILLION, Demand
 from gpuslice_placer.engine.model.records import Grant, Hold, Notice, Reason, Run, Slot, replace
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.placement.learner import Learner
 from gpuslice_shared.base.errors import BadInput, Blocked
-from gpuslice_shared.base.states import EndState
+from gpuslice_shared.base.states import EndState, Result
 from gpuslice_shared.spec.request import Request
 
 # The price learner sees at most this many members of one gang, so that a gang cannot push all else out of its history.
@@ -269,6 +270,18 @@ class Lifecycle:
         grant = replace(grant, state="draining", outcome=outcome, reason=reason, slots=slots, promised=(), holds=())
         return self._progress(grant)
 
+    def release(self, grant: Grant, exit_code: int | None = None, stopped_as: Result | None = None) -> Grant:
+        """End the grant at a client's wish.
+
+        `exit_code` is that of its command. `stopped_as` is the result if the client knows that the work was cut short.
+        """
+        changed = with_exit_code(grant, exit_code)
+        if grant.ending:
+            return grant if changed is grant else self.put(changed)
+        if grant.returning and exit_code is None:
+            stopped_as = stopped_as or "cancelled"
+        return self.end(replace(changed, stopped_as=stopped_as or changed.stopped_as), "released")
+
     def preempt(self, grant: Grant, message: str) -> Grant:
         """Evict the grant. Once it has drained, it ends as preempted, or is pending again if it asked for that."""
         counted = replace(grant, preemptions=grant.preemptions + 1)
@@ -383,6 +396,11 @@ class Lifecycle:
 
     def _finish_draining(self, grant: Grant) -> Grant:
         """Account for a grant whose slots have all ended, and then end or requeue it."""
+        if commands_succeeded(grant):
+            if grant.exit_code is None:
+                grant = replace(grant, exit_code=0)
+            if grant.returning:  # It finished just as it was preempted, so there is nothing to run again.
+                grant = replace(grant, outcome="released", reason=None, promised=())
         outcome = grant.outcome or "released"
         if grant.started_at is not None:
             self.state.changes.runs.append(self._run_until_now(grant, grant.gpu_seconds, outcome))
@@ -398,6 +416,7 @@ class Lifecycle:
             state="pending",
             slots=(),
             outcome=None,
+            stopped_as=None,
             reason=None,
             failures=0,
             requeued_at=self.clock.now,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from gpuslice_shared.base.states import LIVE_STATES, EndState
+from gpuslice_shared.base.states import LIVE_STATES, EndState, Result
 from gpuslice_shared.protocol.messages import Instance, Inventory, Pin, Placement, Use
 from gpuslice_shared.spec.fields import Mode
 from gpuslice_shared.spec.request import Request
@@ -92,7 +92,9 @@ class Slot:
     host_epoch: float | None = None
     noticed: int = 0  # The number of the agent's last notice about the slot, so that a repeat is ignored.
     use: Use | None = None  # Its measured use. It is set once the slot has ended.
-    exit_code: int | None = None  # The exit code of its command, if its agent has reported one.
+    exit_code: int | None = None  # The exit code of its command, if that exited before the agent began to end the slot.
+    had_command: bool = False  # Whether its agent, when ending it, found a `gpuslice run` or other processes in it.
+    out_of_memory: bool = False  # Whether one of its processes was killed for using too much GPU or host memory.
     revision: int = 0  # It rises with each change that its agent must confirm.
     max_memory_mib: int = 0  # How far each device may grow with its use, or 0 if it may not.
     resize_to_mib: int | None = None  # The size that an update has asked for, until the agent has answered.
@@ -171,6 +173,8 @@ class Grant:
     slots: tuple[Slot, ...] = ()  # One for each member, once the grant is placed.
     reason: Reason | None = None  # Why it waits, was refused or has ended.
     outcome: EndState | None = None  # The state that it takes once it has drained.
+    stopped_as: Result | None = None  # What cut its work short, where its outcome and its reason do not tell.
+    result: Result | None = None  # How its work went. It is set when the grant ends; see `lifecycle/results.py`.
     started_at: float | None = None  # When it last became active. A requeue clears this.
     ended_at: float | None = None  # When it reached its end state.
     failures: int = 0  # The number of placements in a row that agents could not prepare.
