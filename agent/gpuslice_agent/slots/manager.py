@@ -35,7 +35,7 @@ from gpuslice_agent.slots.checkpoints import CheckpointFiles
 from gpuslice_agent.slots.preparation import SlotPreparer
 from gpuslice_agent.slots.termination import ProcessFinder, end_processes, grace_left
 from gpuslice_agent.system import containers, scopes
-from gpuslice_shared.protocol.messages import Desired, SlotSpec, SlotStatus, Use
+from gpuslice_shared.protocol.messages import Desired, SlotSpec, SlotStatus
 
 log = logging.getLogger(__name__)
 _MAX_ENDED = 256
@@ -80,7 +80,7 @@ class SlotManager:
             inventory, journal, machine, self.attribution, self.notices, self.growth_limits, spawn, changed
         )
 
-        self._last_use: dict[str, Use | None] = {}  # The final use of ended slots, kept until the placer has it.
+        self._final: dict[str, SlotStatus] = {}  # The final status of ended slots, kept until the placer has it.
         # Each slot's checkpoint as of the last check. An ended slot's is kept until the placer has it.
         self._checkpointed_at: dict[str, float] = {}
         self._emptying = 0  # How many ending slots still have processes or devices.
@@ -163,7 +163,7 @@ class SlotManager:
         recalled = self._journal.boot.recalled
         for slot_id in recalled.keys() - self._listed - self.records.keys():
             del recalled[slot_id]
-        self._last_use = {slot_id: use for slot_id, use in self._last_use.items() if slot_id in self._listed}
+        self._final = {slot_id: status for slot_id, status in self._final.items() if slot_id in self._listed}
         for slot_id in self._checkpointed_at.keys() - self._listed - self.records.keys():
             del self._checkpointed_at[slot_id]
 
@@ -250,14 +250,13 @@ class SlotManager:
         # Until the journal says that a slot has ended, a restart would bring it back, so its room is not yet free.
         state: Literal["ending", "ended"] = "ending" if self._journal.problem else "ended"
         for slot_id in sorted(self._told_to_end - self.records.keys()):
-            status = SlotStatus(
-                id=slot_id,
-                state=state,
-                recalled=self._journal.boot.recalled.get(slot_id),
-                use=self._last_use.get(slot_id),
-                checkpointed_at=self._checkpointed_at.get(slot_id),
-            )
-            statuses.append(status)
+            status = self._final.get(slot_id) or SlotStatus(id=slot_id, state=state)
+            current = {
+                "state": state,
+                "recalled": self._journal.boot.recalled.get(slot_id),
+                "checkpointed_at": self._checkpointed_at.get(slot_id),
+            }
+            statuses.append(status.model_copy(update=current))
         return tuple(statuses)
 
     def _status(self, slot: SlotRecord) -> SlotStatus:
@@ -273,6 +272,7 @@ class SlotManager:
             attended=supervised is True,
             deserted=supervised is False,
             exit_code=slot.exit_code,
+            had_command=_had_command(slot),
             enforced_by=tuple(self.limiter.enforcer(slot, device) for device in slot.spec.devices),
             extension=slot.spec.extension,
             revision=slot.spec.revision,
@@ -308,7 +308,13 @@ class SlotManager:
             return
         for slot in self._emptied:
             del self.records[slot.spec.id]
-            self._last_use[slot.spec.id] = self.meter.use_of(slot)
+            self._final[slot.spec.id] = SlotStatus(
+                id=slot.spec.id,
+                state="ended",
+                exit_code=slot.exit_code,
+                had_command=_had_command(slot),
+                use=self.meter.use_of(slot),
+            )
             if slot.attached:
                 self.notices.close(slot.spec.id)
             self._read_checkpoint(slot)  # A job that saved its work during the grace has lost none.
@@ -339,6 +345,11 @@ class SlotManager:
     def _save_and_report(self) -> None:
         self._journal.save()
         self._changed.set()
+
+
+def _had_command(slot: SlotRecord) -> bool:
+    """Whether the slot is ending, and had a `gpuslice run` or processes that had to be stopped."""
+    return slot.state == "ending" and (bool(slot.doomed) or any(supervises for _, supervises in slot.attached))
 
 
 def _extend(slot: SlotRecord, spec: SlotSpec) -> bool:

@@ -114,6 +114,7 @@ class Lifecycle:
         """Store the grant as it is given, and drop its timers if it has ended."""
         self.state.put(grant)
         if not grant.live:
+            grant = with_result(grant)
             self.timers.forget(grant)
             for observe in self.end_observers:
                 observe(grant)
