@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.inputs import RawRequest
+from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
 from gpuslice_placer.api.tokens import LapsedToken
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant, Reason
@@ -38,6 +39,7 @@ class BulkApi:
     def __init__(self, writer: Writer, grants: GrantApi) -> None:
         self._writer = writer
         self._grants = grants
+        self._names = NameResolver(writer)
 
     async def acquire(self, caller: Caller, requests: Iterable[RawRequest], *, count: int, attempt: str) -> list[Grant]:
         """Submit `count` requests in order. Each must make a new grant, unless `attempt` has made it already."""
@@ -54,7 +56,7 @@ class BulkApi:
 
     async def get(self, caller: Caller, names: Sequence[str]) -> list[Grant]:
         """Return the grants, live or ended."""
-        return await self._change_each(names, lambda _, grant: grant)
+        return await self._change_each(caller, names, lambda _, grant: grant)
 
     async def renew(self, caller: Caller, names: Sequence[str]) -> list[Grant]:
         """Start the grants' ttls again."""
@@ -64,11 +66,11 @@ class BulkApi:
             engine.lifecycle.renew(grant)
             return grant
 
-        return await self._change_each(names, renew)
+        return await self._change_each(caller, names, renew)
 
     async def release(self, caller: Caller, names: Sequence[str]) -> list[Grant]:
         """End the grants, in order."""
-        return await self._change_each(names, lambda engine, grant: self._end(engine, caller, grant))
+        return await self._change_each(caller, names, lambda engine, grant: self._end(engine, caller, grant))
 
     async def withdraw(self, caller: Caller | LapsedToken, names: Sequence[str], attempt: str) -> list[Grant]:
         """End those of the named live grants that `attempt` made, and return only them.
@@ -87,8 +89,8 @@ class BulkApi:
             raise BadInput("attempt: is needed")
 
         def withdraw_group(group: Sequence[str], engine: Engine) -> list[Grant]:
-            live = map(engine.state.find, group)
-            return [self._end(engine, owner, grant, reason) for grant in live if grant and grant.attempt == attempt]
+            live = (made_by_attempt(engine.state, name, attempt) for name in group)
+            return [self._end(engine, owner, grant, reason) for grant in live if grant]
 
         withdrawn = []
         async for group in self._groups("names", names, _CHANGES_PER_GROUP):
@@ -103,18 +105,26 @@ class BulkApi:
             self._writer.audit(caller, "release", grant.id, grant.name)
         return changed
 
-    async def _change_each(self, names: Sequence[str], change: _Change) -> list[Grant]:
+    async def _change_each(self, caller: Caller, names: Sequence[str], change: _Change) -> list[Grant]:
         """Apply `change` to each of the grants that is live, and return them all, with the ended ones as they are."""
 
         def change_group(group: Sequence[str], engine: Engine) -> list[Grant | None]:
-            return [change(engine, grant) if grant else None for grant in map(engine.state.find, group)]
+            live = (own_live(engine.state, caller.user, name) for name in group)
+            return [change(engine, grant) if grant else None for grant in live]
+
+        async def change_others(group: Sequence[str]) -> list[Grant | None]:
+            """Do the same for names that are neither the ids of live grants nor those of the caller's own."""
+            meant = await self._names.resolve_each(caller.user, group)
+            live_ids = [grant.id for grant in meant if grant and grant.live and grant.id not in group]
+            changed = {grant.id: grant for grant in await self._change_each(caller, live_ids, change)}
+            return [changed.get(grant.id, grant) if grant else None for grant in meant]
 
         grants: list[Grant] = []
         async for group in self._groups("names", names, _CHANGES_PER_GROUP):
             changed = await self._writer.apply_durably(partial(change_group, group))
-            not_live = [name for name, grant in zip(group, changed, strict=True) if grant is None]
-            stored = iter(await self._writer.reader.find_each(not_live) if not_live else ())
-            grants += filter(None, [grant or next(stored) for grant in changed])
+            left = [name for name, grant in zip(group, changed, strict=True) if grant is None]
+            others = iter(await change_others(left) if left else ())
+            grants += filter(None, [grant or next(others) for grant in changed])
         return grants
 
     async def _groups(self, field: str, items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:

@@ -1,4 +1,4 @@
-"""The use cases for grants. Where one takes a `name`, the grant's id will do too."""
+"""The use cases for grants. Where one takes a `name`, `names.py` says which grant that means."""
 
 import asyncio
 from collections import Counter
@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, list_limit
 from gpuslice_placer.api.live import LiveReader
+from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
 from gpuslice_placer.api.paging import Parts, page_of_grants
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.engine.engine import Engine
@@ -21,7 +22,7 @@ from gpuslice_placer.store.history import EndedFilter
 from gpuslice_placer.views.grants import View, grant_view, reason_view
 from gpuslice_placer.writer.pacer import Steps, mapped
 from gpuslice_placer.writer.writer import Writer
-from gpuslice_shared.base.errors import BadInput, Blocked, NotFound, Unavailable
+from gpuslice_shared.base.errors import BadInput, Blocked, Unavailable
 from gpuslice_shared.base.states import LIVE_STATES, STATES
 from gpuslice_shared.spec.fields import MAX_LABELS
 from gpuslice_shared.spec.request import MAX_BATCH, Batch, Request, Update
@@ -43,6 +44,7 @@ class GrantApi:
     def __init__(self, writer: Writer, changes: ChangeStream, max_pending: int) -> None:
         self._writer = writer
         self._live = LiveReader(writer)
+        self._names = NameResolver(writer)
         self._changes = changes
         self._max_pending = max_pending  # For each user.
 
@@ -89,12 +91,14 @@ class GrantApi:
 
     async def get(self, caller: Caller, name: str) -> Grant:
         """Return a grant, live or ended."""
-        return await self._apply_if_live(name, lambda engine, grant: engine.scheduler.with_current_reason(grant))
+        return await self._apply_if_live(
+            caller, name, lambda engine, grant: engine.scheduler.with_current_reason(grant)
+        )
 
     async def wait(self, caller: Caller, name: str, *, timeout: float | None = None) -> Grant:
         """Return a grant once it has started, or once it no longer can."""
         check_timeout(timeout)
-        grant = await self._apply_if_live(name, lambda _, grant: grant, _is_yet_to_start, timeout)
+        grant = await self._apply_if_live(caller, name, lambda _, grant: grant, _is_yet_to_start, timeout)
         return self._writer.engine.scheduler.with_current_reason(grant)
 
     async def renew(self, caller: Caller, name: str) -> Grant:
@@ -105,7 +109,7 @@ class GrantApi:
             engine.lifecycle.renew(grant)
             return engine.scheduler.with_current_reason(grant)
 
-        return await self._apply_if_live(name, renew)
+        return await self._apply_if_live(caller, name, renew)
 
     async def checkpointed(self, caller: Caller, name: str) -> Grant:
         """Note that a grant's work so far is saved."""
@@ -114,7 +118,7 @@ class GrantApi:
             caller.require_owner(grant, engine.config)
             return engine.scheduler.with_current_reason(engine.lifecycle.note_saved(grant, engine.now))
 
-        return await self._apply_if_live(name, note)
+        return await self._apply_if_live(caller, name, note)
 
     async def update(self, caller: Caller, name: str, fields: Fields) -> Grant:
         """Change a live grant's time limit, priority or memory. `fields` are those of an `Update`."""
@@ -133,7 +137,7 @@ class GrantApi:
             return bool(update.memory) and any(slot.running and slot.resize_to_mib for slot in grant.slots)
 
         asked_at = self._writer.engine.now
-        grant = await self._apply_if_live(name, change, is_resizing, _RESIZE_TIMEOUT_S)
+        grant = await self._apply_if_live(caller, name, change, is_resizing, _RESIZE_TIMEOUT_S)
         if not grant.live:
             raise Blocked(f"{grant.name} is {grant.state}")
         sizes = {device.memory_mib for slot in grant.slots if slot.running for device in slot.devices}
@@ -184,7 +188,9 @@ class GrantApi:
         def is_ending(grant: Grant) -> bool:
             return grant.state == "draining" if member is None else grant.slots[member].state == "ending"
 
-        grant = await self._apply_if_live(name, release, is_ending, timeout)
+        if attempt and (made := made_by_attempt(self._writer.engine.state, name, attempt)):
+            name = made.id
+        grant = await self._apply_if_live(caller, name, release, is_ending, timeout)
         # Work that gpuslice stops exits after its grant has begun to drain, so the exit code may arrive after the
         # grant has ended. The engine has forgotten the grant by then, so the code goes straight to the store.
         if not grant.live and takes_exit_code(grant) and attempt in ("", grant.attempt):
@@ -264,7 +270,8 @@ class GrantApi:
     def _authorise(self, caller: Caller, request: Request, attempt: str = "", must_be_new: bool = False) -> Submission:
         """Return the request as the caller may submit it, or raise `Denied`."""
         user = caller.acting_as(request.user)
-        return Submission(caller.permitted(request, self._writer.engine.config), user, attempt, must_be_new)
+        permitted = caller.permitted(request, self._writer.engine.config)
+        return Submission(permitted, user, attempt, must_be_new, None if user == caller.user else caller.user)
 
     async def _submit(
         self, caller: Caller, submissions: Sequence[Submission], timeout: float | None, *, dry_run: bool
@@ -296,7 +303,7 @@ class GrantApi:
         live = self._writer.engine.state.grants
         while ended := [index for index, grant in enumerate(grants) if grant.live and grant.id not in live]:
             for index in ended:
-                grants[index] = await self._apply_if_live(grants[index].id, lambda _, grant: grant)
+                grants[index] = await self._apply_if_live(caller, grants[index].id, lambda _, grant: grant)
         return [live.get(grant.id, grant) for grant in grants]
 
     async def _wait_for_names(self, submissions: Sequence[Submission], timeout: float | None) -> None:
@@ -304,8 +311,8 @@ class GrantApi:
         deadline = None  # Few calls have to wait, and a timer for each of the others would be wasted.
         with suppress(TimeoutError):
             for submission in submissions:
-                old = self._writer.engine.state.names.get(submission.request.name or "")
-                if old and old.ending and old.user == submission.user:
+                old = self._writer.engine.state.names.of(submission.user, submission.request.name)
+                if old and old.ending:
                     if deadline is None:
                         seconds = _DRAIN_TIMEOUT_S if timeout is None else min(timeout, _DRAIN_TIMEOUT_S)
                         deadline = asyncio.get_running_loop().time() + seconds
@@ -327,7 +334,7 @@ class GrantApi:
     def _acquire_and_audit(self, engine: Engine, caller: Caller, submissions: Sequence[Submission]) -> list[Grant]:
         """Acquire the grants. Each new one gets an audit record; a repeat of an earlier call gets none."""
         self._check_max_pending(engine, submissions)
-        existing = (engine.state.names.get(submission.request.name or "") for submission in submissions)
+        existing = (engine.state.names.of(submission.user, submission.request.name) for submission in submissions)
         audited = {grant.id for grant in existing if grant}
         grants = engine.acquire(submissions)
         for grant in {grant.id: grant for grant in grants if grant.id not in audited}.values():
@@ -354,18 +361,19 @@ class GrantApi:
 
     async def _apply_if_live(
         self,
+        caller: Caller,
         name: str,
         event: Callable[[Engine, Grant], Grant],
         keep_waiting: _Condition = lambda _: False,
         timeout: float | None = None,
     ) -> Grant:
-        """Apply `event` to a live grant, and return the grant once `keep_waiting` is false for it.
+        """Apply `event` to the live grant that the name means, and return it once `keep_waiting` is false for it.
 
         A grant that has ended is returned from the store as it is.
         """
 
         def apply(engine: Engine) -> tuple[Grant, asyncio.Queue[Grant]] | None:
-            live = engine.state.find(name)
+            live = own_live(engine.state, caller.user, name)
             if live is None:
                 return None
             return event(engine, live), subscription.enter_context(self._changes.subscribe([live.id]))
@@ -374,9 +382,10 @@ class GrantApi:
             if found := await self._writer.apply_durably(apply):
                 grant, changes = found
                 return (await _follow([grant], changes, keep_waiting, timeout))[0]
-        if ended := await self._writer.reader.find(name):
-            return ended
-        raise NotFound(f"name: no grant is named {name!r}")
+        meant = await self._names.resolve(caller.user, name)
+        if meant.live and meant.id != name:
+            return await self._apply_if_live(caller, meant.id, event, keep_waiting, timeout)
+        return meant
 
     async def _wait_while(self, grants: list[Grant], keep_waiting: _Condition, timeout: float | None) -> list[Grant]:
         """Return the grants' latest durable states, once `keep_waiting` is false for each or the time is up."""

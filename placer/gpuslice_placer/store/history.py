@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from gpuslice_placer.engine.lifecycle.results import with_result
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Run
 from gpuslice_placer.store.database import Database
-from gpuslice_placer.store.rows import GRANT, search_terms, without_nul
+from gpuslice_placer.store.rows import GRANT, search_terms, submitter_term, without_nul
 from gpuslice_placer.store.schema import audit, grants, runs
 from gpuslice_shared.base.errors import Error
 
@@ -24,15 +24,22 @@ AuditPosition = tuple[int, int]  # `term` and `number`.
 NEWEST_GRANT: GrantPosition = (math.inf, "")
 NEWEST_AUDIT_RECORD: AuditPosition = (2**63 - 1, 0)
 
-# This query is built once, since building it takes longer than running it.
+# These queries are built once, since building them takes longer than running them.
 _KEY = sa.bindparam("key", type_=sa.Text)
 _NEWEST_OF_NAME = sa.select(grants.c.id).where(grants.c.name == _KEY).order_by(grants.c.created_at.desc()).limit(1)
-_FIND = (
-    sa.select(grants.c.id, grants.c.record)
-    .where(grants.c.id.in_([_KEY, _NEWEST_OF_NAME.scalar_subquery()]))
-    .order_by(grants.c.created_at.desc())
-    .limit(1)
-)
+_RECORDS = sa.select(grants.c.id, grants.c.record).order_by(grants.c.created_at.desc())
+_FIND = _RECORDS.where(grants.c.id.in_([_KEY, _NEWEST_OF_NAME.scalar_subquery()])).limit(1)
+_RANK = sa.func.row_number().over(partition_by=grants.c.user, order_by=grants.c.created_at.desc()).label("rank")
+_RANKED = sa.select(grants.c.id, _RANK).where(grants.c.name == _KEY).subquery()
+_NEWEST_IDS = sa.select(_RANKED.c.id).where(_RANKED.c.rank == 1)
+_NEWEST_OF_EACH_USER = _RECORDS.where(grants.c.id.in_(_NEWEST_IDS)).limit(sa.bindparam("count", type_=sa.Integer))
+
+
+class Namesakes(NamedTuple):
+    """The stored grants that a name or id may mean to a user."""
+
+    own: Grant | None  # The grant with that id, or else the newest of that name that the user owns or has submitted.
+    others: list[Grant]  # If there is no such grant: the newest of that name of each other user, newest first.
 
 
 class Step(NamedTuple):
@@ -70,13 +77,24 @@ class History:
 
     def find(self, name_or_id: str) -> Grant | None:
         """Return the newest grant that has this name or id."""
-        return self.find_each([name_or_id])[0]
-
-    def find_each(self, names_or_ids: Sequence[str]) -> list[Grant | None]:
-        """Return, for each name or id, the newest grant that has it."""
         with self._database.errors(), self._engine.connect() as db:
-            rows = [db.execute(_FIND, {"key": without_nul(key)}).first() for key in names_or_ids]
-        return [parse_grant(*row) if row else None for row in rows]
+            row = db.execute(_FIND, {"key": without_nul(name_or_id)}).first()
+        return parse_grant(*row) if row else None
+
+    def namesakes(self, user: str, names_or_ids: Sequence[str], max_others: int) -> list[Namesakes]:
+        """Return what each name or id may mean to the user, with the grants of at most `max_others` other users."""
+        submitted = self._database.contains(grants.c.search_terms, submitter_term(user))
+        newest_own = _NEWEST_OF_NAME.where(sa.or_(grants.c.user == without_nul(user), submitted))
+        own_query = _RECORDS.where(grants.c.id.in_([_KEY, newest_own.scalar_subquery()]))
+        found = []
+        with self._database.errors(), self._engine.connect() as db:
+            for key in map(without_nul, names_or_ids):
+                if own := db.execute(own_query, {"key": key}).first():
+                    found.append(Namesakes(parse_grant(*own), []))
+                else:
+                    others = db.execute(_NEWEST_OF_EACH_USER, {"key": key, "count": max_others}).all()
+                    found.append(Namesakes(None, [parse_grant(*row) for row in others]))
+        return found
 
     def ended_grants(self, wanted: EndedFilter, after: GrantPosition) -> Step:
         """Take one step through the ended grants. A row's last value is its record, for `parse_grant`."""

@@ -46,7 +46,7 @@ class LiveRecords:
 
     hosts: dict[str, HostRecord] = field(default_factory=dict)  # By name, and in that order.
     services: dict[str, Service] = field(default_factory=dict)  # By name.
-    grants: dict[str, Grant] = field(default_factory=dict)  # By name, oldest first.
+    grants: dict[tuple[str, str], Grant] = field(default_factory=dict)  # By user and name, oldest first.
     damaged: list[DamagedRow] = field(default_factory=list)
 
     def require_undamaged(self, database_name: str) -> None:
@@ -78,7 +78,7 @@ def read(db: sa.Connection) -> LiveRecords:
             grant = _parse(GRANT, row.record)
             if grant.live:
                 _check_grant(grant, row.id, found)
-                found.grants[grant.name] = grant
+                found.grants[grant.user, grant.name] = grant
         except _Unusable as error:
             is_history = row.state in STATES and row.state not in LIVE_STATES  # It has only lost its `ended_at`.
             if not is_history:
@@ -168,8 +168,8 @@ def _check_grant(grant: Grant, row_id: str, others: LiveRecords) -> None:
     """Raise `_Unusable` if a live grant contradicts its row, or the records that were read before it."""
     if grant.id != row_id:
         raise _Unusable("its id does not match its record")
-    if grant.name in others.grants:
-        raise _Unusable(f"{others.grants[grant.name].id} has the same name")
+    if namesake := others.grants.get((grant.user, grant.name)):
+        raise _Unusable(f"{namesake.id} has the same name")
     if grant.state != "pending" and not grant.slots:
         raise _Unusable(f"it is {grant.state}, and has no slots")
     for slot in (*grant.slots, *grant.promised):

@@ -14,6 +14,8 @@ def grant_row(grant: Grant) -> dict[str, object]:
     """Return the grant's row. A live grant gets no search terms, since it is searched for in memory."""
     columns = {name: getattr(grant, name) for name in ("id", "name", "user", "state", "created_at", "ended_at")}
     terms = [] if grant.live else search_terms((slot.host for slot in grant.slots), grant.request.tags)
+    if grant.submitted_by and not grant.live:
+        terms.append(submitter_term(grant.submitted_by))
     return columns | {
         "queue": grant.request.queue,
         "search_terms": "".join(terms),
@@ -29,6 +31,11 @@ def search_terms(hosts: Iterable[str], tags: Mapping[str, str]) -> list[str]:
     """
     terms = [["host", host] for host in dict.fromkeys(hosts)] + [["tag", *tag] for tag in tags.items()]
     return [f"\n{json.dumps(term)}\n" for term in terms]
+
+
+def submitter_term(user: str) -> str:
+    """Return the search term of the grants that this user submitted for others."""
+    return f"\n{json.dumps(['submitted_by', user])}\n"
 
 
 def without_nul(text: str) -> str:

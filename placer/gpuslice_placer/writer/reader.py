@@ -8,7 +8,15 @@ from functools import partial
 from typing import Any
 
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Run
-from gpuslice_placer.store.history import AuditPosition, EndedFilter, GrantPosition, History, Step, parse_grant
+from gpuslice_placer.store.history import (
+    AuditPosition,
+    EndedFilter,
+    GrantPosition,
+    History,
+    Namesakes,
+    Step,
+    parse_grant,
+)
 from gpuslice_placer.writer.pacer import Pacer
 from gpuslice_shared.base.errors import Error
 
@@ -34,9 +42,10 @@ class Reader:
         """Return the newest stored grant that has this name or id."""
         return await asyncio.wrap_future(self._short_queries.submit(self._history.find, name_or_id))
 
-    async def find_each(self, names_or_ids: Sequence[str]) -> list[Grant | None]:
-        """Return, for each of a few names or ids, the newest stored grant that has it."""
-        return await asyncio.wrap_future(self._short_queries.submit(self._history.find_each, names_or_ids))
+    async def namesakes(self, user: str, names_or_ids: Sequence[str], max_others: int) -> list[Namesakes]:
+        """Return what each of a few names or ids may mean to the user, as `History.namesakes` does."""
+        query = self._short_queries.submit(self._history.namesakes, user, names_or_ids, max_others)
+        return await asyncio.wrap_future(query)
 
     async def ended_grants(
         self, wanted: EndedFilter, after: GrantPosition

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.host_index import HostIndex
+from gpuslice_placer.engine.cluster.names import NameIndex
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Run, Service, Slot
 from gpuslice_placer.engine.model.steps import StepCounter
 
@@ -94,7 +95,7 @@ class State:
         self.grants: dict[str, Grant] = {}  # The live grants, by id.
         self.services: dict[str, Service] = {}  # By name.
 
-        self.names: dict[str, Grant] = {}  # The live grants, by name.
+        self.names = NameIndex()  # The live grants, by name and user.
         self.owners: dict[str, str] = {}  # The grant's id, by the id of each of its slots that holds resources.
         self.pending_by_user: Counter[str] = Counter()  # The number of pending grants.
         self.replicas: dict[str, dict[str, Grant]] = {}  # By service and grant id.
@@ -116,7 +117,7 @@ class State:
         self.changes = Changes()
 
     def find(self, name_or_id: str) -> Grant | None:
-        """Return the live grant with that id, or else with that name, or None."""
+        """Return the live grant with that id, or else with that name, or None. Raise Conflict if several have it."""
         return self.grants.get(name_or_id) or self.names.get(name_or_id)
 
     def grant_of(self, slot_id: str) -> Grant:
@@ -220,7 +221,7 @@ class State:
 
     def _unindex(self, grant: Grant) -> None:
         del self.grants[grant.id]
-        del self.names[grant.name]
+        self.names.remove(grant)
         self.dirty_grants[grant.id] = None
         if grant.state == "pending":
             self.pending_by_user[grant.user] -= 1
@@ -236,7 +237,8 @@ class State:
                 self.mark_host_dirty(host)
 
     def _index(self, grant: Grant) -> None:
-        self.grants[grant.id] = self.names[grant.name] = grant
+        self.grants[grant.id] = grant
+        self.names.add(grant)
         self.dirty_grants[grant.id] = None
         if grant.state == "pending":
             self.pending_by_user[grant.user] += 1

@@ -1,4 +1,4 @@
-"""Names as idempotency keys: a request that repeats a live grant's name and fields gets that grant again."""
+"""Names as idempotency keys: a request with the name and fields of its user's live grant gets that grant again."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +16,7 @@ class Submission(NamedTuple):
     user: str
     attempt: str = ""  # An id that the client gives to one call, and sends again with each retry of it.
     must_be_new: bool = False  # If set, a live grant of the same name is a conflict, unless this call made it.
+    submitted_by: str | None = None  # The scheduler or admin who submits it, if that is not `user`.
 
 
 def check_names(state: State, submissions: Sequence[Submission]) -> list[Grant | int | None]:
@@ -23,30 +24,28 @@ def check_names(state: State, submissions: Sequence[Submission]) -> list[Grant |
 
     Raises Conflict or Blocked if a name is taken by something that the submission does not repeat.
     """
-    first_index: dict[str, int] = {}
+    first_index: dict[tuple[str, str], int] = {}
     repeats: list[Grant | int | None] = []
     for index, submission in enumerate(submissions):
-        name = submission.request.name
+        user, name = submission.user, submission.request.name
         if not name:
             repeats.append(None)
-        elif grant := state.names.get(name):
+        elif grant := state.names.of(user, name):
             _require_repeat(submission, grant)
             repeats.append(grant)
-        elif name in first_index:
-            earlier = submissions[first_index[name]]
-            if earlier.user != submission.user or earlier.request.differences(submission.request):
+        elif (user, name) in first_index:
+            earlier = submissions[first_index[user, name]]
+            if earlier.request.differences(submission.request):
                 raise Conflict(f"name: two different requests are named {name!r}")
-            repeats.append(first_index[name])
+            repeats.append(first_index[user, name])
         else:
-            first_index[name] = index
+            first_index[user, name] = index
             repeats.append(None)
     return repeats
 
 
 def _require_repeat(submission: Submission, grant: Grant) -> None:
     """Raise an error unless the submission may be answered with the live grant that has its name."""
-    if grant.user != submission.user:
-        raise Conflict(f"name: {grant.name!r} is another user's live grant; choose another name")
     if grant.ending:
         hosts = ", ".join(sorted({slot.host for slot in grant.slots if slot.holds_resources}))
         raise Blocked(f"name: {grant.name!r} is still draining on {hosts}; choose another name, or ask again later")

@@ -164,7 +164,7 @@ class Grant:
     """A request and its life: pending, preparing, active, draining, and then an end state."""
 
     id: str  # It is unique for good.
-    name: str  # It is unique among live grants, and serves as the request's idempotency key.
+    name: str  # It is unique among its user's live grants, and serves as the request's idempotency key.
     user: str  # The user for whom it was made.
     request: Request  # The request with the defaults of its class and queue, and with later updates.
     created_at: float  # When it was submitted.
@@ -182,6 +182,7 @@ class Grant:
     attempt: str = ""  # The client's id for the call that made it, by which a retry of that call is recognised.
 
     asked: Request | None = None  # The request as the caller gave it, if that differs from `request`.
+    submitted_by: str | None = None  # The scheduler or admin who submitted it, if that was not `user`.
     requeued_at: float | None = None  # When it last went back to pending after a preemption.
     promised: tuple[Slot, ...] = ()  # The slots for which it is nominated. They are set aside while victims exit.
     # The GPU time since it last started: that of its closed intervals, and of the slots that have ended since.

@@ -80,7 +80,7 @@ def _start(live: Engine, grant: Grant, demand: Demand, plan: GangAssignment) -> 
     scheduler.sync()
     entry = scheduler.accounts.blank_account(grant)
     # A reload may have given the grant's queue another pool, and so the grant another demand.
-    if grant.name in live.state.names or entry.demand != demand:
+    if live.state.names.of(grant.user, grant.name) or entry.demand != demand:
         return None
     checked = adoption.check_start(live, entry, plan)
     if checked is None:
@@ -92,7 +92,7 @@ def _start(live: Engine, grant: Grant, demand: Demand, plan: GangAssignment) -> 
 
 
 def _queue_or_refuse(live: Engine, grant: Grant) -> Grant:
-    if grant.name in live.state.names and grant.live:
+    if live.state.names.of(grant.user, grant.name) and grant.live:
         reason = Reason("unmatched", "Another call took its name while it was being placed.")
         grant = replace(grant, state="refused", reason=reason, slots=(), promised=())
     if grant.state == "refused":

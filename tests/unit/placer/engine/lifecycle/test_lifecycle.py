@@ -3,6 +3,7 @@
 import pytest
 
 from gpuslice_placer.engine.handlers import hosts
+from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.records import replace
 from gpuslice_placer.views.grants import host_view
 from gpuslice_shared.base.errors import Blocked, Conflict
@@ -18,8 +19,10 @@ def test_a_name_is_an_idempotency_key_among_live_grants():
     assert bench.acquire("a", memory="1024MiB", gpus=1, user="ann", isolation="timeslice").id == first.id
     with pytest.raises(Conflict, match="differs in memory"):
         bench.acquire("a", memory="2GiB")
-    with pytest.raises(Conflict, match="another user"):
-        bench.acquire("a", memory="1GiB", user="bob")
+    (bobs,) = bench.engine.acquire([Submission(first.request, "bob")])
+    assert bobs.id != first.id
+    bench.engine.lifecycle.end(bobs, "released")
+    bench.reconcile()
     bench.release("a")
     assert bench.acquire("a", memory="2GiB").id != first.id
 
