@@ -111,10 +111,9 @@ class Lifecycle:
         return Grant(grant_id, name, user, request, self.clock.now, self._grant_count, attempt=attempt, asked=asked)
 
     def put(self, grant: Grant) -> Grant:
-        """Store the grant as it is given, and drop its timers if it has ended."""
-        self.state.put(grant)
+        """Store the grant as it is given. One that has ended gets its result, and loses its timers."""
+        grant = self.state.put(with_result(grant))
         if not grant.live:
-            grant = with_result(grant)
             self.timers.forget(grant)
             for observe in self.end_observers:
                 observe(grant)
