@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from google.protobuf.message import Message
 
-from gpuslice_shared.release import TAKES_AFTER, TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE
+from gpuslice_shared.release import TAKES_AFTER, TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE, TAKES_RESULTS
 from gpuslice_shared.v1 import placer_pb2 as pb
 
 
@@ -16,6 +16,8 @@ def needed_by(message: Message) -> dict[str, str]:
     """Return the capability that each of the call's newer fields needs, by the field's name."""
     if isinstance(message, pb.UpdateRequest):
         return {"memory": TAKES_RESIZE} if message.HasField("memory") else {}
+    if isinstance(message, pb.ListRequest):
+        return {"results": TAKES_RESULTS} if message.results else {}
     needed = {}
     for request in _requests_in(message):
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}

@@ -147,6 +147,7 @@ class Grant:
     checkpointed_at: float | None = None
     place_in_line: int | None = field(default=None, compare=False)  # Not compared, since only reads give it.
     use: MeasuredUse | None = field(default=None, compare=False)  # Not compared, since it changes all the time.
+    result: str | None = None  # How its work went, once it has ended. A placer of release 0.3.0 gives none.
 
     @property
     def live(self) -> bool:

@@ -65,6 +65,8 @@ def grant_view(state: State, grant: Grant) -> View:
         "use": use_view(idle.measured(state, grant)),
     }
     # Few grants have these, and replay prints every key of every view.
+    if grant.result:
+        view["result"] = grant.result
     if request.grace is not None:
         view["grace_seconds"] = request.grace
     if grant.checkpointed_at is not None:

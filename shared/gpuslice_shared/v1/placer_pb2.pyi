@@ -522,6 +522,7 @@ class Grant(_message.Message):
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     CHECKPOINTED_AT_FIELD_NUMBER: _builtins.int
     PLACE_IN_LINE_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """It is empty in a dry run."""
     name: _builtins.str
@@ -552,6 +553,8 @@ class Grant(_message.Message):
     """When it last said that its work was saved, since it last started."""
     place_in_line: _builtins.int
     """A pending grant's place among all waiters, from 1. Get, Explain, List and Status give it; other calls do not."""
+    result: _builtins.str
+    """Once it has ended: succeeded, failed, out_of_memory, timed_out, cancelled, preempted, drained or lost."""
     @_builtins.property
     def reason(self) -> Global___Reason: ...
     @_builtins.property
@@ -598,10 +601,11 @@ class Grant(_message.Message):
         grace_seconds: _builtins.float | None = ...,
         checkpointed_at: _builtins.float | None = ...,
         place_in_line: _builtins.int | None = ...,
+        result: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "requeue", b"requeue", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "requeue", b"requeue", "result", b"result", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpointed_at: _TypeAlias = _typing.Literal["checkpointed_at"]  # noqa: Y015
     _WhichOneofArgType__checkpointed_at: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at"]  # noqa: Y015
@@ -621,6 +625,8 @@ class Grant(_message.Message):
     _WhichOneofArgType__place_in_line: _TypeAlias = _typing.Literal["_place_in_line", b"_place_in_line"]  # noqa: Y015
     _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
     _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
+    _WhichOneofReturnType__result: _TypeAlias = _typing.Literal["result"]  # noqa: Y015
+    _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015
     _WhichOneofReturnType__service: _TypeAlias = _typing.Literal["service"]  # noqa: Y015
     _WhichOneofArgType__service: _TypeAlias = _typing.Literal["_service", b"_service"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
@@ -649,6 +655,8 @@ class Grant(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__place_in_line) -> _WhichOneofReturnType__place_in_line | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reason) -> _WhichOneofReturnType__reason | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__result) -> _WhichOneofReturnType__result | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__service) -> _WhichOneofReturnType__service | None: ...
     @_typing.overload
@@ -1534,6 +1542,32 @@ class GrantRefs(_message.Message):
 Global___GrantRefs: _TypeAlias = GrantRefs  # noqa: Y015
 
 @_typing.final
+class ReleaseManyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    result: _builtins.str
+    """As in ReleaseRequest."""
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        result: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "names", b"names", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__result: _TypeAlias = _typing.Literal["result"]  # noqa: Y015
+    _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__result) -> _WhichOneofReturnType__result | None: ...
+
+Global___ReleaseManyRequest: _TypeAlias = ReleaseManyRequest  # noqa: Y015
+
+@_typing.final
 class WithdrawRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1589,6 +1623,7 @@ class ReleaseRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     MEMBER_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     timeout_seconds: _builtins.float
     """After this time, the grant is returned even if it is still draining."""
@@ -1598,6 +1633,8 @@ class ReleaseRequest(_message.Message):
     """Only this member has finished; the others run on."""
     exit_code: _builtins.int
     """The work's exit code, from 0 to 255. The first is kept, even if the grant has ended."""
+    result: _builtins.str
+    """`cancelled` or `out_of_memory`, if the caller knows that the work ended so. Otherwise the exit code decides."""
     def __init__(
         self,
         *,
@@ -1606,21 +1643,26 @@ class ReleaseRequest(_message.Message):
         attempt: _builtins.str = ...,
         member: _builtins.int | None = ...,
         exit_code: _builtins.int | None = ...,
+        result: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_member", b"_member", "_timeout_seconds", b"_timeout_seconds", "exit_code", b"exit_code", "member", b"member", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_member", b"_member", "_result", b"_result", "_timeout_seconds", b"_timeout_seconds", "exit_code", b"exit_code", "member", b"member", "result", b"result", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_member", b"_member", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "exit_code", b"exit_code", "member", b"member", "name", b"name", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_member", b"_member", "_result", b"_result", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "exit_code", b"exit_code", "member", b"member", "name", b"name", "result", b"result", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     _WhichOneofReturnType__member: _TypeAlias = _typing.Literal["member"]  # noqa: Y015
     _WhichOneofArgType__member: _TypeAlias = _typing.Literal["_member", b"_member"]  # noqa: Y015
+    _WhichOneofReturnType__result: _TypeAlias = _typing.Literal["result"]  # noqa: Y015
+    _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__member) -> _WhichOneofReturnType__member | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__result) -> _WhichOneofReturnType__result | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
@@ -1701,6 +1743,7 @@ class ListRequest(_message.Message):
     QUEUE_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     host: _builtins.str
     limit: _builtins.int
@@ -1716,6 +1759,10 @@ class ListRequest(_message.Message):
 
     @_builtins.property
     def tags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only ended grants have a result. With no `states`, any end state will do."""
+
     def __init__(
         self,
         *,
@@ -1727,10 +1774,11 @@ class ListRequest(_message.Message):
         queue: _builtins.str | None = ...,
         page_size: _builtins.int | None = ...,
         page_token: _builtins.str | None = ...,
+        results: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_host", b"_host", "_limit", b"_limit", "_page_size", b"_page_size", "_page_token", b"_page_token", "_queue", b"_queue", "_user", b"_user", "host", b"host", "limit", b"limit", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host", b"_host", "_limit", b"_limit", "_page_size", b"_page_size", "_page_token", b"_page_token", "_queue", b"_queue", "_user", b"_user", "host", b"host", "limit", b"limit", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "states", b"states", "tags", b"tags", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host", b"_host", "_limit", b"_limit", "_page_size", b"_page_size", "_page_token", b"_page_token", "_queue", b"_queue", "_user", b"_user", "host", b"host", "limit", b"limit", "page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "results", b"results", "states", b"states", "tags", b"tags", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__host: _TypeAlias = _typing.Literal["host"]  # noqa: Y015
     _WhichOneofArgType__host: _TypeAlias = _typing.Literal["_host", b"_host"]  # noqa: Y015

@@ -97,7 +97,7 @@ class PlacerStub:
                 _registered_method=True)
         self.ReleaseMany = channel.unary_unary(
                 '/gpuslice.v1.Placer/ReleaseMany',
-                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.GrantRefs.SerializeToString,
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReleaseManyRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.FromString,
                 _registered_method=True)
         self.Withdraw = channel.unary_unary(
@@ -592,7 +592,7 @@ def add_PlacerServicer_to_server(servicer, server):
             ),
             'ReleaseMany': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseMany,
-                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.GrantRefs.FromString,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReleaseManyRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.SerializeToString,
             ),
             'Withdraw': grpc.unary_unary_rpc_method_handler(
@@ -1064,7 +1064,7 @@ class Placer:
             request,
             target,
             '/gpuslice.v1.Placer/ReleaseMany',
-            gpuslice__shared_dot_v1_dot_placer__pb2.GrantRefs.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.ReleaseManyRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.FromString,
             options,
             channel_credentials,

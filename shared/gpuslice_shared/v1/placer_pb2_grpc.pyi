@@ -64,7 +64,7 @@ class PlacerStub:
     """
     GetMany: _grpc.UnaryUnaryMultiCallable[_placer_pb2.GrantRefs, _placer_pb2.ListResponse]
     RenewMany: _grpc.UnaryUnaryMultiCallable[_placer_pb2.GrantRefs, _placer_pb2.ListResponse]
-    ReleaseMany: _grpc.UnaryUnaryMultiCallable[_placer_pb2.GrantRefs, _placer_pb2.ListResponse]
+    ReleaseMany: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ReleaseManyRequest, _placer_pb2.ListResponse]
     Withdraw: _grpc.UnaryUnaryMultiCallable[_placer_pb2.WithdrawRequest, _placer_pb2.ListResponse]
     """Ends those of the live grants that an attempt made, and returns only them. A token that has been revoked or has
     expired may still make this call, if the attempt has at least 16 characters.
@@ -160,7 +160,7 @@ class PlacerAsyncStub(PlacerStub):
     """
     GetMany: _aio.UnaryUnaryMultiCallable[_placer_pb2.GrantRefs, _placer_pb2.ListResponse]  # type: ignore[assignment]
     RenewMany: _aio.UnaryUnaryMultiCallable[_placer_pb2.GrantRefs, _placer_pb2.ListResponse]  # type: ignore[assignment]
-    ReleaseMany: _aio.UnaryUnaryMultiCallable[_placer_pb2.GrantRefs, _placer_pb2.ListResponse]  # type: ignore[assignment]
+    ReleaseMany: _aio.UnaryUnaryMultiCallable[_placer_pb2.ReleaseManyRequest, _placer_pb2.ListResponse]  # type: ignore[assignment]
     Withdraw: _aio.UnaryUnaryMultiCallable[_placer_pb2.WithdrawRequest, _placer_pb2.ListResponse]  # type: ignore[assignment]
     """Ends those of the live grants that an attempt made, and returns only them. A token that has been revoked or has
     expired may still make this call, if the attempt has at least 16 characters.
@@ -323,7 +323,7 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def ReleaseMany(
         self,
-        request: _placer_pb2.GrantRefs,
+        request: _placer_pb2.ReleaseManyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.ListResponse, _abc.Awaitable[_placer_pb2.ListResponse]]: ...
 
