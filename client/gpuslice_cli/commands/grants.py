@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -15,7 +16,14 @@ from gpuslice._models import Grant, Refused
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.app import REFUSED
-from gpuslice_cli.render.text import describe_devices, local_time, print_grant, print_hostfile, print_json
+from gpuslice_cli.render.text import (
+    describe_devices,
+    describe_forecast,
+    local_time,
+    print_grant,
+    print_hostfile,
+    print_json,
+)
 from gpuslice_shared.base.errors import BadInput, Blocked, Error, NotFound, Unavailable
 from gpuslice_shared.base.states import STATES
 from gpuslice_shared.base.stderr import say
@@ -34,12 +42,15 @@ def _complete_name(_context: object, _parameter: object, prefix: str) -> list[st
 name_argument = click.argument("name", shell_complete=_complete_name)
 
 
-def announce_wait(grant: Grant) -> None:
-    """Tell the user that the grant is pending, and why."""
+def announce_wait(client: Client, grant: Grant) -> None:
+    """Tell the user that the grant is pending, why, and when it may start."""
     if grant.reason:
         say(f"{grant.name} waits ({grant.reason.code}): {grant.reason.message}")
     else:
         say(f"{grant.name} waits")
+    with suppress(Error):  # The answer to a request has no forecast, so that making one delays no request.
+        if forecast := describe_forecast(client.get(grant.id)):
+            say(f"it is {forecast}")
 
 
 def load_request(path: Path | None, flags: dict[str, Any], *, allow_batch: bool = False) -> Any:
@@ -99,7 +110,7 @@ def _acquire_one(client: Client, request: Any, *, dry_run: bool) -> Grant:
     try:
         if dry_run:
             return client.dry_run(**request)
-        return client.acquire(on_pending=announce_wait, **request)
+        return client.acquire(on_pending=partial(announce_wait, client), **request)
     except Refused as refused:
         return refused.grant
 
@@ -164,6 +175,8 @@ def _print_explanation(explanation: _models.Explanation) -> None:
         click.echo(f"Nearest miss: {explanation.nearest}")
     if explanation.help:
         click.echo(f"What would help: {explanation.help}")
+    if grant.place_in_line:
+        click.echo(f"Place in line: {grant.place_in_line:,}")
     if grant.expected_start:
         click.echo(f"Expected start: {local_time(grant.expected_start)}")
 

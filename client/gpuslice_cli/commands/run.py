@@ -226,7 +226,7 @@ def _explain_wait(client: Client, grant: Grant, *, request: Any, asked_hosts: li
 
     `asked_hosts` are the hosts that the user gave, if any. No host outside them is named.
     """
-    announce_wait(grant)
+    announce_wait(client, grant)
     if anywhere:
         return
     with suppress(Error):

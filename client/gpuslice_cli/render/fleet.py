@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuslice._models import Device, Gpu, Grant, Host
-from gpuslice_cli.render.text import describe_devices, describe_slot, local_time
+from gpuslice_cli.render.text import describe_devices, describe_forecast, describe_slot, local_time
 from gpuslice_shared.base.units import format_duration, format_size
 
 COLOURS = ("cyan", "green", "magenta", "yellow", "blue")  # The grants on one GPU take these in turn.
@@ -252,5 +252,6 @@ def _state_cell(grant: Grant) -> str:
 def _location_cell(grant: Grant) -> str:
     """Return the grant's reason if it has one, and else its slots. A live grant's finished members are left out."""
     if grant.reason:
-        return grant.reason.message
+        forecast = describe_forecast(grant)
+        return f"{grant.reason.message}\nIt is {forecast}." if forecast else grant.reason.message
     return "\n".join(describe_slot(slot) for slot in grant.slots if slot.state != "ended" or not grant.live)

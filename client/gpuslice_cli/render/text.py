@@ -89,6 +89,16 @@ def describe_use(use: MeasuredUse) -> str:
     return description
 
 
+def describe_forecast(grant: Grant) -> str:
+    """Return a waiter's place in line and its expected start, as far as they are known, or else an empty string."""
+    parts = []
+    if grant.place_in_line:
+        parts.append(f"number {grant.place_in_line:,} in line")
+    if grant.expected_start:
+        parts.append(f"expected to start at {local_time(grant.expected_start)}")
+    return ", ".join(parts)
+
+
 def headline(grant: Grant, verb: str = "is") -> str:
     """Return one sentence with the grant's name and state, and its exit code and reason if it has them."""
     line = f"{grant.name or 'The request'} {verb} {grant.state}"
@@ -121,6 +131,8 @@ def _describe_owner_and_times(grant: Grant) -> str:
     facts = {
         "User": grant.user,
         "Queue": grant.queue,
+        "Place in line": str(grant.place_in_line or ""),
+        "Expected start": local_time(grant.expected_start),
         "Earliest start": local_time(grant.earliest),
         "Deadline": local_time(grant.deadline),
         "Started": local_time(grant.started_at),

@@ -25,7 +25,7 @@ class FleetApi:
 
     async def status(self, caller: Caller) -> Parts:
         """Return every host and every live grant."""
-        return self._live.snapshot()
+        return self._live.snapshot(forecast=True)
 
     async def watch(self, authenticate: Callable[[], Caller], cursor: str) -> AsyncIterator[View]:
         """Yield the changes after `cursor`. A stream can outlive its token, so each change is authenticated anew."""
@@ -44,7 +44,10 @@ class FleetApi:
 
     async def overview(self, caller: Caller, fields: Fields) -> View:
         """Return one page of the dashboard. `fields` are those of a `Query`."""
-        return await self._live.view(partial(overview, query=Query.parse(fields)))
+        page = await self._live.view(partial(overview, query=Query.parse(fields)))
+        if "waiting" in page:
+            page["waiting"] = await self._live.with_forecast(page["waiting"])
+        return page
 
     async def overview_parts(self, caller: Caller, fields: Fields) -> Parts:
         """Return the same page in parts, since 200 hosts are too many to encode at once."""

@@ -52,6 +52,11 @@ class GrantApi:
         """Return a grant that a use case has returned, in the shape that clients see."""
         return grant_view(self._writer.engine.state, grant)
 
+    async def view_with_forecast(self, grant: Grant) -> View:
+        """Return the same, and for a pending grant also its place in line and its expected start."""
+        (view,) = await self._live.with_forecast([self.view(grant)])
+        return view
+
     async def views(self, grants: Iterable[Grant]) -> Parts:
         """Yield the views of many grants, as the parts of a list."""
         async for grant in self._writer.pacer.paced(grants):
@@ -202,7 +207,7 @@ class GrantApi:
     async def explain(self, caller: Caller, name: str) -> View:
         """Return a grant with an account of why it was placed where it is, or of why it has not started."""
         grant = await self.get(caller, name)
-        view = self.view(grant)
+        view = await self.view_with_forecast(grant)
         return {"grant": view} | await self._writer.searcher.ask(lambda engine: _explanation(engine, grant))
 
     async def capacity(self, caller: Caller, request: RawRequest) -> View:
@@ -255,9 +260,9 @@ class GrantApi:
         async def parts() -> Parts:
             listed = set()  # A grant that has ended since it was listed as live is not listed again.
             if not page_token:
-                async for grant in self._live.grants(matches):
-                    listed.add(grant.id)
-                    yield {"grants": [self.view(grant)]}
+                async for view in self._live.grant_views(matches):
+                    listed.add(view["id"])
+                    yield {"grants": [view]}
             if ended_states:
                 wanted = EndedFilter(ended_states, user, queues, host, wanted_tags)
                 stored = self._writer.reader.ended_grants(wanted, page.after)

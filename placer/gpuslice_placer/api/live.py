@@ -7,6 +7,8 @@ from gpuslice_placer.api.paging import Parts
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.scheduler.listed_reasons import ListedReasons
+from gpuslice_placer.engine.shadow.forecast import Forecast
+from gpuslice_placer.views.forecast import with_forecast
 from gpuslice_placer.views.grants import View, grant_view, host_view, oldest_first
 from gpuslice_placer.writer.pacer import Steps, filtered
 from gpuslice_placer.writer.writer import Writer
@@ -43,11 +45,28 @@ class LiveReader:
             yield reasons.with_reason(grant)
         await self._writer.wait_stored_or_undone()  # A reason may name a grant that has come since.
 
-    async def snapshot(self) -> Parts:
+    async def grant_views(self, matches: Callable[[Grant], bool], *, forecast: bool = True) -> AsyncIterator[View]:
+        """Yield the views of what `grants` does. With `forecast`, waiters have their places and expected starts."""
+        found: Forecast | None = None
+        async for grant in self.grants(matches):
+            view = grant_view(self._writer.engine.state, grant)
+            if forecast and grant.state == "pending":
+                found = found or await self._writer.forecaster.read()
+                view = with_forecast(view, found)
+            yield view
+
+    async def with_forecast(self, views: list[View]) -> list[View]:
+        """Return a few grants' views, the pending ones with their places in line and their expected starts."""
+        if not any(view["state"] == "pending" for view in views):
+            return views
+        forecast = await self._writer.forecaster.read()
+        return [with_forecast(view, forecast) for view in views]
+
+    async def snapshot(self, *, forecast: bool = False) -> Parts:
         """Yield every live grant, oldest first, and every host, by name, as parts of the message `Snapshot`."""
         hosts = await self._host_views()
-        async for grant in self.grants(lambda _: True):
-            yield {"grants": [grant_view(self._writer.engine.state, grant)]}
+        async for view in self.grant_views(lambda _: True, forecast=forecast):
+            yield {"grants": [view]}
         async for name in self._pacer.paced(sorted(hosts)):
             yield {"hosts": [hosts.pop(name)]}
 

@@ -135,7 +135,8 @@ class PlacerService:
 
     @_unary
     async def Get(self, message: pb.GrantRef, caller: Caller) -> pb.Grant:
-        return self._grant(await self._api.grants.get(caller, message.name))
+        grant = await self._api.grants.get(caller, message.name)
+        return pb.Grant(**await self._api.grants.view_with_forecast(grant))
 
     async def _grant_list(self, grants: list[Grant]) -> bytes:
         return await encode(pb.ListResponse, self._api.grants.views(grants))

@@ -98,6 +98,7 @@ class Searcher:
 
     def __init__(self, writer: Events, policy: Policy) -> None:
         self._writer = writer
+        self._policy = policy
         self._questions = _Lane(writer, policy)
         self._requests = _Lane(writer, policy)
         self._cycles = _Lane(writer, policy)
@@ -116,6 +117,10 @@ class Searcher:
                 answer = await self._questions.search(await self._writer.apply_durably(Snapshot), question)
         await self._writer.wait_stored_or_undone()
         return answer
+
+    async def simulate(self, snapshot: Snapshot, search: Callable[[Engine], T]) -> T:
+        """Run a search that moves the clock on. It gets a new shadow engine, since none can go back in time."""
+        return await _Lane(self._writer, self._policy).search(snapshot, search)
 
     async def submit(
         self, submissions: Sequence[Submission], check: Callable[[Engine], None], stored: Callable[[Grant], None]

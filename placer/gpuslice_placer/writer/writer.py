@@ -21,6 +21,7 @@ from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.audit import placer_audit_records
 from gpuslice_placer.writer.clock import StoredTimes, WallClock
+from gpuslice_placer.writer.forecaster import Forecaster
 from gpuslice_placer.writer.pacer import Pacer
 from gpuslice_placer.writer.reader import Reader
 from gpuslice_placer.writer.searcher import Searcher
@@ -84,6 +85,7 @@ class Writer:
         self.pacer = Pacer(others_are_busy=lambda: self._commit_waiters is not None)
         self.reader = Reader(store.history, self.pacer)
         self.searcher = Searcher(self, policy)
+        self.forecaster = Forecaster(self, self.searcher)
         self._load(store)
 
     def _load(self, store: Store) -> None:

@@ -8,6 +8,8 @@ from uuid import NAMESPACE_OID, uuid5
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import agent_reports, resize
 from gpuslice_placer.engine.model.records import Device, Grant, Slot, replace
+from gpuslice_placer.engine.shadow.forecast import Forecast, compute, confirmed_slot
+from gpuslice_placer.engine.shadow.snapshot import Shadow, Snapshot
 from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay.copying import deep_copy
 from gpuslice_sim.replay.fake_runners import FakeRunners
@@ -27,6 +29,7 @@ class OfflineFleet:
 
     def __init__(self, fleet: Fleet) -> None:
         self.engine = Engine("0", policy=fleet.policy, config=fleet)
+        self._policy = fleet.policy
         self.runners = FakeRunners(self.engine)
         for name, spec in fleet.by_name().items():
             described = inventory(name, spec)
@@ -91,6 +94,13 @@ class OfflineFleet:
         planned_jobs.adopt(run)
         return True
 
+    def forecast(self) -> Forecast:
+        """Return the places in line and the expected starts of the pending grants."""
+        found = Forecast()
+        if any(self.engine.state.pending_by_user.values()):
+            compute(Shadow(self.engine, self._policy).load(Snapshot(self.engine)), found)
+        return found
+
     def next_due(self) -> float:
         """Return the next time at which the engine or a runner has work, or infinity."""
         engine_due = self.engine.next_due()
@@ -110,16 +120,8 @@ class OfflineFleet:
 
     def _confirmed(self, slot: Slot) -> Slot:
         """Return the slot as its agent would confirm it, and switch its GPUs' MIG mode as the agent would."""
-        if slot.state == "ending":
-            return replace(slot, state="ended")
-        host = self.engine.state.hosts[slot.host]
-        for device in slot.devices:
-            gpu = host.by_uuid[device.gpu]
-            needs_mig = device.isolation == "mig"
-            if gpu.mig_enabled != needs_mig:
-                gpu.mig_enabled = needs_mig
-                self.engine.state.mark_host_dirty(host, freed=True)
-        return replace(slot, state="ready", uuids=tuple(map(_device_uuid, slot.devices)))
+        slot = confirmed_slot(self.engine, slot)
+        return replace(slot, uuids=tuple(map(_device_uuid, slot.devices))) if slot.state == "ready" else slot
 
 
 def merge_change(changes: GrantChanges, grant_id: str, before: Grant | None, after: Grant) -> None:

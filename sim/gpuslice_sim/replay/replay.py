@@ -19,6 +19,7 @@ from gpuslice_placer.engine.handlers import grants as grant_handlers
 from gpuslice_placer.engine.handlers import hosts, services, whatif
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.records import Grant
+from gpuslice_placer.views.forecast import with_forecast
 from gpuslice_placer.views.grants import grant_view, reason_view
 from gpuslice_placer.views.plan import plan_view
 from gpuslice_placer.views.queues import defrag_view, queues_view
@@ -52,14 +53,19 @@ class Replay:
     def answer(self, line: bytes) -> dict[str, Any]:
         """Apply one line of input, and return its answer. For a bad line, the answer has only `error`."""
         try:
-            grants = self.apply(Event.parse(_decode(line)))
+            event = Event.parse(_decode(line))
+            grants = self.apply(event)
         except Error as error:
             self.summary.errors += 1
             # The message may quote a lone surrogate from the line, which could not be written as UTF-8.
             return {"error": str(error).encode(errors="backslashreplace").decode()}
         extra_fields = self._extra_fields
         self._extra_fields = {}
-        return {"grants": [grant_view(self.engine.state, grant) for grant in grants], **extra_fields}
+        views = [grant_view(self.engine.state, grant) for grant in grants]
+        if event.op == "show":
+            forecast = self._fleet.forecast()
+            views = [with_forecast(view, forecast) for view in views]
+        return {"grants": views, **extra_fields}
 
     def apply(self, event: Event) -> list[Grant]:
         """Apply an event. Return the grants that it names and those that changed, once nothing more can happen."""

@@ -5,5 +5,5 @@ there can be suspended at any step, even with transactions open. What it decides
 each that is still valid, and drops the others.
 
 Read `snapshot.py` first. `cycle.py` runs a scheduling cycle in this way, and `batch.py` a call's new requests.
-`adoption.py` checks proposals against the live engine.
+`adoption.py` checks proposals against the live engine. `forecast.py` runs a shadow engine into the future.
 """

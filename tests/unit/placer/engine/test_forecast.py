@@ -1,0 +1,125 @@
+"""The start forecast says what then happens if jobs run to their limits, and changes no decision."""
+
+import random
+
+import pytest
+
+from gpuslice_placer.engine.shadow import forecast
+from gpuslice_placer.views.forecast import with_forecast
+from tests.support.offline import SOFT, Bench, node
+from tests.support.seeds import seed_count
+
+HOUR = 3600
+JOB = {"gpus": 1, "wait": True, "time_limit": "1h"}
+
+
+def told(bench):
+    """Return each waiter's place and expected start, by name."""
+    found = bench.fleet.forecast()
+    return {grant.name: (found.places[grant.id], found.starts.get(grant.id)) for grant in bench.pending()}
+
+
+def test_every_waiter_has_a_place_and_a_start():
+    bench = Bench(node(2))
+    bench.many("j", 7, **JOB)
+    assert told(bench) == {f"j{n}": (n - 1, n // 2 * HOUR) for n in range(2, 7)}
+
+
+def test_the_line_follows_priority_and_the_users_turns_and_ends_with_those_that_may_not_start_yet():
+    bench = Bench(node(1))
+    bench.acquire("later", **JOB, earliest="9h")
+    bench.many("ann", 3, **JOB)
+    bench.many("bob", 2, **JOB, user="bob")
+    bench.acquire("urgent", **JOB, user="cy", priority=90)
+    order = ["urgent", "bob0", "ann1", "bob1", "ann2"]
+    assert told(bench) == {name: (n, n * HOUR) for n, name in enumerate(order, 1)} | {"later": (6, 9 * HOUR)}
+
+
+def test_behind_work_without_a_time_limit_there_is_only_a_place():
+    bench = Bench(node(1))
+    bench.acquire("first", **JOB)
+    bench.acquire("endless", gpus=1, wait=True)
+    bench.acquire("last", **JOB)
+    assert told(bench) == {"endless": (1, HOUR), "last": (2, None)}
+
+
+def test_grace_counts_and_ttls_do_not():
+    bench = Bench(node(1))
+    bench.many("j", 3, **JOB, grace="5m", ttl="10s")
+    assert told(bench) == {"j1": (1, HOUR + 300), "j2": (2, 2 * HOUR + 600)}
+
+
+def test_a_waiter_that_will_miss_its_deadline_has_no_start_and_delays_nobody():
+    bench = Bench(node(1))
+    bench.many("j", 2, **JOB)
+    bench.acquire("hurried", **JOB, deadline="150m")
+    bench.acquire("last", **JOB)
+    assert told(bench) == {"j1": (1, HOUR), "hurried": (2, None), "last": (3, 2 * HOUR)}
+
+
+def test_work_on_a_host_that_is_down_is_not_expected_to_end():
+    bench = Bench(node(1))
+    bench.many("j", 2, **JOB)
+    bench.state.hosts["n"].up = False
+    assert told(bench) == {"j1": (1, None)}
+
+
+def test_waiters_beyond_the_step_limit_keep_their_places(monkeypatch):
+    monkeypatch.setattr(forecast, "_MAX_STEPS", 400)
+    bench = Bench(node(1))
+    bench.many("j", 60, **JOB)
+    found = told(bench)
+    assert (found["j1"], found["j59"]) == ((1, HOUR), (59, None))
+
+
+def test_a_reason_does_not_contradict_the_forecast():
+    bench = Bench(node(1))
+    bench.many("j", 2, **JOB)
+    view = bench.view("j1")
+    assert "expected to start in 1h." in view["reason"]["message"]
+    later = with_forecast(view, forecast.Forecast({view["id"]: 1}, {view["id"]: 2 * HOUR}))
+    assert later["expected_start"] == 2 * HOUR and "expected" not in later["reason"]["message"]
+
+
+def random_backlog(seed, after_each=lambda bench: None):
+    rng = random.Random(seed)
+    queues = {"a": {"quota": 2}, "b": {"quota": 3, "limit": 5}, "c": {"quota": 1, "per_user_limit": 3}}
+    bench = Bench(node(4), node(2, "m"), queues=queues)
+    for number in range(20):
+        bench.until(bench.engine.now + rng.randint(1, 200))
+        shape = rng.choice(({"gpus": 1}, {"gpus": 2}, {"gpus": 1, "members": 3}, {"memory": "4GiB"}))
+        terms = {"time_limit": f"{rng.randint(600, 9000)}s", "priority": rng.choice((10, 50)), "wait": True}
+        terms |= rng.choice(({}, {}, SOFT, {"earliest": "2h"}))
+        bench.acquire(f"j{number}", queue=rng.choice("abc"), user=rng.choice(("ann", "bob")), **shape, **terms)
+        after_each(bench)
+    return bench
+
+
+def first_starts(bench):
+    """Let all jobs run to their limits, and return when each waiter first started."""
+    waiters, starts = [grant.name for grant in bench.pending()], {}
+    put = bench.state.put
+
+    def note_start(grant):
+        if grant.running and grant.name in waiters:
+            starts.setdefault(grant.name, bench.engine.now)
+        return put(grant)
+
+    bench.state.put = note_start
+    bench.until(10**7)
+    return {name: starts.get(name) for name in waiters}
+
+
+@pytest.mark.parametrize("seed", range(seed_count(8)))
+def test_the_forecast_is_what_then_happens(seed):
+    bench = random_backlog(seed)
+    found = told(bench)
+    assert sorted(place for place, _ in found.values()) == list(range(1, len(found) + 1))
+    assert len(found) > 3
+    assert {name: start for name, (_, start) in found.items()} == pytest.approx(first_starts(bench))
+
+
+def test_forecasts_change_no_decision():
+    watched, unwatched = random_backlog(0, told), random_backlog(0)
+    assert watched.state.grants == unwatched.state.grants
+    assert first_starts(watched) == first_starts(unwatched)
