@@ -31,7 +31,9 @@ def inputs(live: Engine) -> object:
     scheduler = live.scheduler
     scheduler.sync()
     versions = scheduler.accounts.version, live.state.version, scheduler.pending.turns_version
-    return scheduler.config_version, versions, live.calendar.version, live.calendar.plan_version
+    calendar = live.calendar.version, live.calendar.plan_version
+    # No counter covers held grants. Comparing the records is quick, since those that are unchanged are identical.
+    return scheduler.config_version, versions, calendar, live.state.grants.copy()
 
 
 def compute(shadow: Engine, forecast: Forecast) -> None:
@@ -68,6 +70,7 @@ class _Simulation:
     def __init__(self, shadow: Engine, waiters: set[str], forecast: Forecast) -> None:
         self._engine = shadow
         self._waiters = waiters  # The ids of those that have neither started nor ended yet.
+        self._placed: set[str] = set()  # The ids of the waiters that were placed in this instant.
         self._forecast = forecast
         self._grace_ends: list[tuple[float, str]] = []  # A heap, with the ids of the draining grants.
         self.starts: dict[str, float] = {}
@@ -86,11 +89,21 @@ class _Simulation:
             if engine.state.changes:
                 self._confirm([grant for _, grant in engine.take_changes().grants.values()])
                 continue
+            self._note_starts()
             engine_due = engine.next_due()
             due = min(inf if engine_due is None else engine_due, self._grace_ends[0][0] if self._grace_ends else inf)
             if due == inf:
                 return
             self._advance(max(due, engine.now))
+
+    def _note_starts(self) -> None:
+        """Note the starts of this instant. One that a preemption has undone at once is of no use to its user."""
+        engine = self._engine
+        for grant_id in self._placed & self._waiters:
+            if engine.state.grants[grant_id].running:
+                self._waiters.remove(grant_id)
+                self.starts[grant_id] = self._forecast.starts[grant_id] = engine.now
+        self._placed.clear()
 
     def _set_timers(self) -> None:
         """Set the timers of time limits and deadlines. Holders are taken to renew, so no ttl runs out."""
@@ -116,14 +129,14 @@ class _Simulation:
                 self._confirm([grant])
 
     def _confirm(self, grants: list[Grant]) -> None:
-        """Note which waiters have started, and confirm the grants' slots as the agents that are up would."""
+        """Note which waiters were placed, and confirm the grants' slots as the agents that are up would."""
         engine = self._engine
         for grant in grants:
             engine.state.steps.count()
-            if grant.id in self._waiters and grant.state != "pending":
-                self._waiters.remove(grant.id)
-                if grant.running:
-                    self.starts[grant.id] = self._forecast.starts[grant.id] = engine.now
+            if not grant.live:
+                self._waiters.discard(grant.id)
+            elif grant.running and grant.id in self._waiters:
+                self._placed.add(grant.id)
             if grant.live and grant.kill_at is not None and grant.kill_at > engine.now:
                 heapq.heappush(self._grace_ends, (grant.kill_at, grant.id))
                 continue

@@ -45,8 +45,8 @@ def test_behind_work_without_a_time_limit_there_is_only_a_place():
 
 def test_grace_counts_and_ttls_do_not():
     bench = Bench(node(1))
-    bench.many("j", 3, **JOB, grace="5m", ttl="10s")
-    assert told(bench) == {"j1": (1, HOUR + 300), "j2": (2, 2 * HOUR + 600)}
+    bench.many("j", 3, **JOB, grace="2m", ttl="10s")
+    assert told(bench) == {"j1": (1, HOUR + 120), "j2": (2, 2 * HOUR + 240)}
 
 
 def test_a_waiter_that_will_miss_its_deadline_has_no_start_and_delays_nobody():
@@ -98,15 +98,9 @@ def random_backlog(seed, after_each=lambda bench: None):
 def first_starts(bench):
     """Let all jobs run to their limits, and return when each waiter first started."""
     waiters, starts = [grant.name for grant in bench.pending()], {}
-    put = bench.state.put
-
-    def note_start(grant):
-        if grant.running and grant.name in waiters:
-            starts.setdefault(grant.name, bench.engine.now)
-        return put(grant)
-
-    bench.state.put = note_start
-    bench.until(10**7)
+    for now in bench.fleet.due_times(10**7):
+        bench.at(now)
+        starts = dict.fromkeys(bench.active(), now) | starts
     return {name: starts.get(name) for name in waiters}
 
 
