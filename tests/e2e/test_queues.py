@@ -94,6 +94,24 @@ def test_run_warns_before_its_time_ends_and_update_gives_it_more(cluster):
         cluster.client.update("my job", priority=1)
 
 
+def test_every_read_gives_a_waiter_its_place_and_expected_start(cluster):
+    wide = {"queue": "vision", "gpus": 2, "wait": True, "time_limit": "1h"}
+    first = cluster.client.acquire(name="first", **wide)
+    for name in ("second", "third"):
+        cluster.client.submit(name=name, **wide)
+    third = until(lambda: (grant := cluster.client.get("third")).expected_start and grant)
+    assert (third.place_in_line, third.expected_start) == (2, pytest.approx(first.started_at + 7200, abs=0.01))
+    assert [grant.place_in_line for grant in cluster.client.grants()] == [None, 1, 2]
+    assert [grant.place_in_line for grant in cluster.client.status().grants] == [None, 1, 2]
+    assert cluster.json("show", "third")["place_in_line"] == 2
+    for command in ("show", "explain"):
+        assert "Place in line: 2" in cluster.cli(command, "third").stdout
+    for command in ("list", "status"):
+        assert "number 2 in line" in cluster.cli(command).stdout
+    told = cluster.cli("run", "--detach", "--queue", "vision", "--gpus", "2", "--", "true").stderr
+    assert "it is number 3 in line, expected to start at" in told
+
+
 def test_explain_gives_the_expected_start(cluster):
     first = cluster.client.acquire(name="first", queue="vision", time_limit="1h")
     cluster.client.submit(name="wide", queue="vision", gpus=2, wait=True)
