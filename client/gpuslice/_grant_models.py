@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from gpuslice_shared.base.errors import Refusal
 from gpuslice_shared.base.states import LIVE_STATES
@@ -146,6 +146,8 @@ class Grant:
     grace_seconds: float | None = None
     checkpointed_at: float | None = None
     place_in_line: int | None = field(default=None, compare=False)  # Not compared, since only reads give it.
+    # The fields that it was submitted with, as `submit` takes them. A placer of release 0.3.0 gives None.
+    request: dict[str, Any] | None = None
     use: MeasuredUse | None = field(default=None, compare=False)  # Not compared, since it changes all the time.
     result: str | None = None  # How its work went, once it has ended. A placer of release 0.3.0 gives none.
 

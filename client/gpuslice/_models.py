@@ -8,7 +8,7 @@ The classes are defined in `_grant_models` and `_fleet_models`. Python takes mos
 and `gpuslice run` needs only those of the first module, so the second is imported when one of its names is first used.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -36,10 +36,25 @@ if not TYPE_CHECKING:
 
 
 @cache
-def _layout(descriptor: Any) -> tuple[Any, list[tuple[str, bool]]]:
-    """Return the class for a kind of message, and the name of each field with whether it can be left out."""
+def _reader(descriptor: Any) -> Callable[[Any], Any]:
+    """Return the function that converts one kind of message. A request or a spec becomes a dict, as in a file."""
+    if descriptor.name in ("Request", "ServiceSpec"):
+        from gpuslice_shared import rpc  # That module loads gRPC, which this one must not.
+
+        return rpc.request_fields_of if descriptor.name == "Request" else rpc.fields_of
     kind = _class_named(_RENAMED.get(descriptor.name, descriptor.name))
-    return kind, [(field.name, field.has_presence) for field in descriptor.fields]
+    optional = dict.fromkeys(field.name for field in descriptor.fields if field.has_presence)
+    others = [field.name for field in descriptor.fields if not field.has_presence]
+
+    def read(message: Any) -> Any:
+        # One call gives all the fields that are set, which is faster than asking about each optional one.
+        values = optional | {field.name: from_message(value) for field, value in message.ListFields()}
+        for name in others:
+            if name not in values:
+                values[name] = from_message(getattr(message, name))
+        return kind(**values)
+
+    return read
 
 
 def from_message(message: Any) -> Any:
@@ -47,18 +62,7 @@ def from_message(message: Any) -> Any:
     if isinstance(message, _SCALARS):
         return message
     if isinstance(message, Mapping):
-        return dict(sorted(message.items()))
+        return {key: message[key] for key in sorted(message)}
     if isinstance(message, Sequence):
         return tuple(map(from_message, message))
-    if message.DESCRIPTOR.name == "ServiceSpec":
-        from gpuslice_shared.rpc import fields_of  # That module loads gRPC, which this one must not.
-
-        return fields_of(message)
-    kind, fields = _layout(message.DESCRIPTOR)
-    values: dict[str, Any] = {}
-    for name, is_optional in fields:
-        if is_optional and not message.HasField(name):
-            values[name] = None
-        else:
-            values[name] = from_message(getattr(message, name))
-    return kind(**values)
+    return _reader(message.DESCRIPTOR)(message)

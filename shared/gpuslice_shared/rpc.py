@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from gpuslice_shared.base.errors import BadInput, Blocked, Conflict, Denied, Error, NotFound, Unavailable
 
 MAX_CALL_BYTES = 2**24  # The limit for one gRPC message to the placer.
+_SCALARS = (str, int, float)
 _CODES: dict[type[Error], grpc.StatusCode] = {
     BadInput: grpc.StatusCode.INVALID_ARGUMENT,
     NotFound: grpc.StatusCode.NOT_FOUND,
@@ -56,8 +57,17 @@ def fields_of(message: Message) -> dict[str, Any]:
     return {field.name: _plain(value) for field, value in message.ListFields()}
 
 
+def request_fields_of(request: Message) -> dict[str, Any]:
+    """Return the fields that are set in a message `Request`, with its roles in their order."""
+    fields = fields_of(request)
+    if roles := fields.get("roles"):
+        # A protobuf map has no order, so the sender numbers the roles.
+        fields["roles"] = dict(sorted(roles.items(), key=lambda role: role[1].pop("order", 0)))
+    return fields
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, str | int | float):
+    if isinstance(value, _SCALARS):
         return value
     if isinstance(value, Message):
         return fields_of(value)

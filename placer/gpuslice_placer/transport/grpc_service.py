@@ -18,7 +18,7 @@ from gpuslice_placer.permissions import Caller
 from gpuslice_placer.transport.grpc_auth import address_in, code_for, secret_in
 from gpuslice_placer.transport.grpc_encoding import encode, encode_reversed
 from gpuslice_shared.base.errors import Error
-from gpuslice_shared.rpc import fields_of
+from gpuslice_shared.rpc import fields_of, request_fields_of
 from gpuslice_shared.v1 import placer_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -54,14 +54,7 @@ def _fields_except_name(message: Message) -> dict[str, Any]:
 
 
 def _raw_request(request: pb.Request) -> RawRequest:
-    def read() -> dict[str, Any]:
-        fields = fields_of(request)
-        if roles := fields.get("roles"):
-            # A protobuf map has no order, so the client numbers the roles.
-            fields["roles"] = dict(sorted(roles.items(), key=lambda role: role[1].pop("order", 0)))
-        return fields
-
-    return RawRequest(read, request.ByteSize())
+    return RawRequest(partial(request_fields_of, request), request.ByteSize())
 
 
 async def _in_change(cursor: str, snapshot: Parts) -> Parts:

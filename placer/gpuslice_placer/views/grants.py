@@ -12,6 +12,7 @@ from gpuslice_placer.engine.model.records import Device, Grant, Reason, Slot
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_shared.base.slot_env import gang_variables, run_variables, slot_variables
 from gpuslice_shared.protocol.messages import Pin, SlurmJob, Use
+from gpuslice_shared.spec.request import Request
 
 View = dict[str, Any]
 # A gang's rendezvous port is below the ephemeral range, and below torchrun's own 29400 and 29500.
@@ -36,6 +37,21 @@ def oldest_first(grants: list[Grant]) -> Steps[list[Grant]]:
 
 def grant_view(state: State, grant: Grant) -> View:
     """Return a grant as the message `Grant`."""
+    view = view_without_request(state, grant)
+    view["request"] = _request_view(grant.asked or grant.request)
+    return view
+
+
+def _request_view(request: Request) -> View:
+    """Return the fields that were given as the message `Request`, whose roles are numbered since a map has no order."""
+    fields = request.fields()
+    for order, role in enumerate((fields.get("roles") or {}).values()):
+        role["order"] = order
+    return fields
+
+
+def view_without_request(state: State, grant: Grant) -> View:
+    """Return the rest of a grant's view. Replay prints only this, since its driver has sent the request itself."""
     request = grant.request
     reason = grant.reason
     view: View = {

@@ -523,6 +523,7 @@ class Grant(_message.Message):
     CHECKPOINTED_AT_FIELD_NUMBER: _builtins.int
     PLACE_IN_LINE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """It is empty in a dry run."""
     name: _builtins.str
@@ -571,6 +572,10 @@ class Grant(_message.Message):
     def use(self) -> Global___MeasuredUse:
         """What it has used since it last started."""
 
+    @_builtins.property
+    def request(self) -> Global___Request:
+        """The fields that it was submitted with, without defaults or later updates."""
+
     def __init__(
         self,
         *,
@@ -602,10 +607,11 @@ class Grant(_message.Message):
         checkpointed_at: _builtins.float | None = ...,
         place_in_line: _builtins.int | None = ...,
         result: _builtins.str | None = ...,
+        request: Global___Request | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "requeue", b"requeue", "result", b"result", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpointed_at: _TypeAlias = _typing.Literal["checkpointed_at"]  # noqa: Y015
     _WhichOneofArgType__checkpointed_at: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at"]  # noqa: Y015

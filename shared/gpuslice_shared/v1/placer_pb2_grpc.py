@@ -32,6 +32,7 @@ class PlacerStub:
 
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
+    Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
     """
 
     def __init__(self, channel):
@@ -249,6 +250,7 @@ class PlacerServicer:
 
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
+    Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
     """
 
     def Acquire(self, request, context):
@@ -750,6 +752,7 @@ class Placer:
 
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
+    Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
     """
 
     @staticmethod

@@ -33,6 +33,7 @@ class PlacerStub:
 
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
+    Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
     """
 
     @_typing.overload
@@ -132,6 +133,7 @@ class PlacerAsyncStub(PlacerStub):
 
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
+    Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -227,6 +229,7 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
 
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
+    Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
     """
 
     @_abc_1.abstractmethod

@@ -20,7 +20,7 @@ from gpuslice_placer.engine.handlers import hosts, services, whatif
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.views.forecast import with_forecast
-from gpuslice_placer.views.grants import grant_view, reason_view
+from gpuslice_placer.views.grants import reason_view, view_without_request
 from gpuslice_placer.views.plan import plan_view
 from gpuslice_placer.views.queues import defrag_view, queues_view
 from gpuslice_placer.views.services import losses_view, service_view
@@ -61,7 +61,7 @@ class Replay:
             return {"error": str(error).encode(errors="backslashreplace").decode()}
         extra_fields = self._extra_fields
         self._extra_fields = {}
-        views = [grant_view(self.engine.state, grant) for grant in grants]
+        views = [view_without_request(self.engine.state, grant) for grant in grants]
         if event.op == "show":
             forecast = self._fleet.forecast()
             views = [with_forecast(view, forecast) for view in views]

@@ -47,7 +47,7 @@ def python_type(field):
         return dict[python_type(key), python_type(value)]
     if field.message_type is None:
         item = SCALARS[field.cpp_type]
-    elif field.message_type.name == "ServiceSpec":
+    elif field.message_type.name in ("Request", "ServiceSpec"):
         item = dict[str, typing.Any]  # The client gives it as a file would.
     else:
         item = CLASSES[field.message_type.name]
