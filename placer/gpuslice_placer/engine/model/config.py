@@ -171,6 +171,8 @@ class SchedulerConfig(InputModel):
         """Return the request with the defaults of its class and its queue filled in."""
         self.require_queue(request.queue)
         defaults = self._class_defaults(request, request.class_) if request.class_ else {}
+        if (request.after or request.after_any) and "wait" not in request.model_fields_set:
+            defaults["wait"] = True
         if request.time_limit is None:
             limit = self.default_time_limit_of(request.queue)
             if limit:

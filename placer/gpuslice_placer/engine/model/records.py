@@ -131,6 +131,18 @@ class Hold:
 
 
 @dataclass(frozen=True)
+class Dependency:
+    """A grant or a sweep that must end before a grant may start. Its name was bound to an id at submission."""
+
+    id: str  # The id of the grant or sweep.
+    name: str  # Its name, for messages.
+    needs_success: bool  # True for `after`, and false for `after_any`.
+    is_sweep: bool = False
+    result: Result | None = None  # Its result, once that is known. It is kept here, since the history is pruned.
+    cause: str | None = None  # If it has not succeeded, a clause for people that names the job which failed first.
+
+
+@dataclass(frozen=True)
 class Notice:
     """A message for a grant's user about something that happened to the grant while it ran."""
 
@@ -198,6 +210,7 @@ class Grant:
     saved_gpu_seconds: float = 0.0  # The GPU time from its last start to `checkpointed_at`.
     kill_at: float | None = None  # When its grace ends. It is set while it drains, if its request has a grace.
     holds: tuple[Hold, ...] = ()  # While a pending grant has any, it is not scheduled and is not its queue's demand.
+    dependencies: tuple[Dependency, ...] = ()  # The request's `after` and `after_any`, bound to ids.
     eligible_at: float | None = None  # When its last hold was lifted.
 
     def with_hold(self, hold: Hold) -> "Grant":
