@@ -5,6 +5,7 @@ from math import inf
 
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.explain.explainer import Explainer
+from gpuslice_placer.engine.jobs.sweeps import Sweeps
 from gpuslice_placer.engine.lifecycle.clock import Clock
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.lifecycle.lifecycle import Lifecycle
@@ -47,6 +48,8 @@ class Engine:
         self.explainer = Explainer(self.state, self.solver)
         self.scheduler = Scheduler(self.lifecycle, self.solver, self.explainer, self.learner if learns else None)
         self.submitter = Submitter(self.scheduler)
+        self.sweeps = Sweeps(self.lifecycle)
+        self.submitter.gates.append(self.sweeps.gate)  # It must be the last gate, since it looks at the others' holds.
         self.controller = ServiceController(self.scheduler)
         self.calendar = Calendar(self.scheduler, self.controller)
 
@@ -90,8 +93,9 @@ class Engine:
         if has_services:
             self.controller.begin_slice()
             self.controller.reconcile()
+        self.sweeps.settle()
         self.scheduler.schedule_pending()
-        while has_services and self.controller.reconcile():
+        while self.sweeps.settle() or (has_services and self.controller.reconcile()):
             self.scheduler.schedule_pending()
 
     def next_due(self) -> float | None:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gpuslice_shared.base import times
 from gpuslice_shared.base.gpu_names import words
+from gpuslice_shared.base.sweeps import NAME_TAG
 from gpuslice_shared.spec.fields import (
     AnyCase,
     Cpus,
@@ -33,6 +34,7 @@ Link = Literal["any", "numa", "nvlink"]
 Occasion = Literal["start", "end", "fail"]  # What a request may ask to be notified of.
 MAX_MEMBERS = 4096
 MAX_BATCH = 4096
+MAX_RUNNING = 10**6
 MAX_DEPENDENCIES = 256  # In each of `after` and `after_any`. A sweep counts as one.
 MAX_BATCH_MEMBERS = 65_536
 SIZES = ("memory", "fraction", "mig_profile")  # The three ways to size a device. A role gives at most one.
@@ -114,6 +116,7 @@ class Request(Role):
     grace: DurationOrZero | None = None
     earliest: Moment | None = None
     deadline: Moment | None = None
+    max_running: Annotated[int, Field(ge=1, le=MAX_RUNNING)] | None = None
     after: Annotated[Many[Name], Field(max_length=MAX_DEPENDENCIES)] = ()
     after_any: Annotated[Many[Name], Field(max_length=MAX_DEPENDENCIES)] = ()
     notify: Annotated[Many[Annotated[Occasion, AnyCase]], Field(max_length=16)] = ()
@@ -122,6 +125,8 @@ class Request(Role):
     def _consistent(self) -> Self:
         if self.name and _GRANT_ID.fullmatch(self.name):
             raise KeyProblem("name", "has the form of a grant's id; choose another")
+        if self.max_running and not self.tags.get(NAME_TAG):
+            raise KeyProblem("max_running", f"caps a sweep, so it needs --each, --sweep or the tag {NAME_TAG}")
         if self.roles and self.members != 1:
             raise KeyProblem("members", "cannot be given with roles; give each role its own")
         if self.spread and self.spread == self.together:
@@ -191,6 +196,20 @@ class Update(InputModel):
     def _says_something(self) -> Self:
         if not self.model_fields_set:
             raise ValueError("give a time_limit, a priority or a memory")
+        return self
+
+
+class SweepUpdate(InputModel):
+    """A change to a live sweep's cap, which 0 lifts, or to the time limit or priority of all its live jobs."""
+
+    max_running: Annotated[int, Field(ge=0, le=MAX_RUNNING)] | None = None
+    time_limit: Duration | None = None
+    priority: Priority | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("give a max_running, a time_limit or a priority")
         return self
 
 

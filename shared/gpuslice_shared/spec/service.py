@@ -36,6 +36,7 @@ Score = Literal["topology", "headroom", "spread", "cache", "cost"]
 _NOT_FOR_REPLICAS = {
     "gpus": "is set by tensor_parallel",
     **dict.fromkeys(("after", "after_any"), "does not apply"),
+    "max_running": "does not apply",
     "members": "is set by pipeline_parallel; for the count of replicas, see scaling",
     "notify": "does not apply",
     **dict.fromkeys(

@@ -12,6 +12,7 @@ from gpuslice_placer.engine.admission.round_robin import UserRoundRobin
 from gpuslice_placer.engine.admission.starvation import is_starving
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.demand import Demand, SlotDemand
+from gpuslice_placer.engine.model.sweep import SweepKey, sweep_key
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
 from gpuslice_placer.engine.queues.capacity import SLACK
@@ -56,9 +57,10 @@ class PendingIndex(ColumnTable):
     valid until a row is added or `compact` renumbers the rows.
     """
 
-    # Each row has five keys. Rows with equal keys share a property, so a check of it runs once for each key.
+    # Each row has six keys. Rows with equal keys share a property, so a check of it runs once for each key.
     leaf = column(np.int64)  # Same queue. It is an index into `leaves`.
     user_key = column(np.int64)  # Same queue and user.
+    _sweep_key = column(np.int64)  # Same sweep. It is 0 for a grant that is in none.
     quota_key = column(np.int64)  # Same quota counters, apart from the per-user ones.
     constraint_key = column(np.int64)  # Same host, label and model constraints.
     shape_key = column(np.int64)  # Same request but for its size.
@@ -109,6 +111,9 @@ class PendingIndex(ColumnTable):
         self._user_room = np.zeros(0, np.int64)
         self._user_turn = np.zeros(0)
 
+        self._sweep_keys = Numbered[SweepKey | None]({None: 0})
+        self._sweep_turn = np.zeros(1)  # By sweep key: its `Sweep.turn_at`.
+
         self._quota_keys = Numbered[tuple[QuotaCounter, ...]]()
         self._key_limits = _KeyLimits()
 
@@ -133,6 +138,9 @@ class PendingIndex(ColumnTable):
             row = self.rows.pop(entry.grant.id)
             for flag in self._flags():
                 flag[row] = False
+        if (key := sweep_key(entry.grant)) in self._sweep_keys and key:
+            sweep = self._accounts.state.sweep_names.get(key)
+            self._sweep_turn[self._sweep_keys[key]] = sweep.turn_at if sweep else 0
         for counter in entry.counters:
             for user_key in self._user_keys_under.get(counter, ()):
                 self._user_room[user_key] = _least_room(self._user_limits[user_key])
@@ -200,7 +208,10 @@ class PendingIndex(ColumnTable):
         return [self.entries[row] for row in self.head_rows(rows).tolist()]
 
     def head_rows(self, rows: Array) -> Array:
-        """Return each queue's first of these rows: by priority, then by whose turn it is, then by age."""
+        """Return each queue's first of these rows: by priority, then by whose turn it is, then by age.
+
+        A sweep's jobs count as no older than its last turn, so that a later request waits for at most one of them.
+        """
         if len(rows) > 1:
             rows = self._least_in_each_queue(rows, -self.priority.take(rows))
             if len(self._user_keys) > len(self.leaves):
@@ -209,6 +220,9 @@ class PendingIndex(ColumnTable):
                 oldest_counted = self.created.take(rows) - self._accounts.config.reserve_after - 1
                 last_turn = self._user_turn.take(self.user_key.take(rows))
                 rows = self._least_in_each_queue(rows, np.maximum(last_turn, oldest_counted))
+            if len(self._sweep_keys) > 1:
+                sweep_turn = self._sweep_turn.take(self._sweep_key.take(rows))
+                rows = self._least_in_each_queue(rows, np.maximum(sweep_turn, self.created.take(rows)))
             rows = self._least_in_each_queue(rows, self.created.take(rows))
             rows = self._least_in_each_queue(rows, self.number.take(rows))
         return rows
@@ -378,6 +392,9 @@ class PendingIndex(ColumnTable):
 
         self.leaf[row] = self._register_leaf(entry.leaf)
         self.user_key[row] = self._register_user(entry)
+        self._sweep_key[row] = self._sweep_keys[sweep_key(grant)]
+        if len(self._sweep_keys) > len(self._sweep_turn):
+            self._sweep_turn = doubled(self._sweep_turn)
         self.quota_key[row] = self._register_limits(entry, estimate.amounts)
         self.constraint_key[row] = self._constraint_keys[_constraints(demand)]
         self.shape_key[row] = self._shape_keys[_shape(demand)]

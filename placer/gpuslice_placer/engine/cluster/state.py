@@ -1,21 +1,35 @@
 """The placer's records, the allocations that follow from them, and the log of changes.
 
-Every lasting change goes through `put`, `put_host` or `put_service`, and can be undone.
+Every lasting change goes through `put`, `put_host`, `put_service` or `put_sweep`, and can be undone.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.host_index import HostIndex
 from gpuslice_placer.engine.cluster.names import NameIndex
+from gpuslice_placer.engine.cluster.sweep_jobs import SweepJobs
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Run, Service, Slot
 from gpuslice_placer.engine.model.steps import StepCounter
+from gpuslice_placer.engine.model.sweep import Sweep, SweepKey, sweep_key
 
 _Record = TypeVar("_Record")
 _After = TypeVar("_After")
+
+# The kinds of record, in the order in which an undo puts them back. Each has a log of the same name in `Changes`, an
+# entry in `State._kinds`, and one in the store's `STORED_KINDS`.
+RecordKind = Literal["hosts", "grants", "services", "sweeps"]
+RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
+
+
+class _Kind(NamedTuple):
+    """How the state holds one kind of record."""
+
+    get: Callable[[str], Any]  # Returns the live record with a key, or None.
+    swap: Callable[[str, Any], None]  # Replaces that record, or with None removes it, and updates the indexes.
 
 
 @dataclass
@@ -28,6 +42,7 @@ class Changes:
     grants: dict[str, tuple[Grant | None, Grant]] = field(default_factory=dict)
     hosts: dict[str, tuple[HostRecord | None, HostRecord | None]] = field(default_factory=dict)
     services: dict[str, tuple[Service | None, Service | None]] = field(default_factory=dict)
+    sweeps: dict[str, tuple[Sweep | None, Sweep]] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)  # The runs that have ended.
     audit_records: list[AuditRecord] = field(default_factory=list)
     hosts_to_sync: set[str] = field(default_factory=set)  # Their agents need a new desired state.
@@ -39,16 +54,18 @@ class Changes:
     @property
     def to_store(self) -> bool:
         """Whether anything must be written to the store."""
-        return bool(self.grants or self.hosts or self.services or self.runs or self.audit_records)
+        return any(map(self.log, RECORD_KINDS)) or bool(self.runs or self.audit_records)
+
+    def log(self, kind: RecordKind) -> dict[str, tuple[Any, Any]]:
+        """Return the changed records of one kind, by their keys."""
+        log: dict[str, tuple[Any, Any]] = getattr(self, kind)
+        return log
 
     def extend(self, later: "Changes") -> None:
         """Add the changes that were made after these."""
-        for grant_id, (before, after) in later.grants.items():
-            _log(self.grants, grant_id, before, after)
-        for name, (old_record, record) in later.hosts.items():
-            _log(self.hosts, name, old_record, record)
-        for name, (old_service, service) in later.services.items():
-            _log(self.services, name, old_service, service)
+        for kind in RECORD_KINDS:
+            for key, (before, after) in later.log(kind).items():
+                _log(self.log(kind), key, before, after)
         self.runs += later.runs
         self.audit_records += later.audit_records
         self.hosts_to_sync |= later.hosts_to_sync
@@ -80,10 +97,11 @@ class State:
     dirty_grants       `put`; `put_host` for the host's grants;   `Accounts`, which computes their charges again
                        `mark_grant_dirty`
     dirty_services     `put_service`; `mark_service_dirty`        `ServiceController`, which reconciles them
+    dirty_sweeps       `put_sweep`; `put` of a sweep's job        `Sweeps`, which holds and admits their jobs
     services_changed   `put_service` (it is a flag)               `ServiceController`
     HostIndex's own    `mark_host_dirty`; `put_host`; every       `HostIndex.sync`, which fills those rows again
                        change in a `Transaction`
-    changes            `put`, `put_host` and `put_service`; the   `take_changes`, for the writer to store and publish
+    changes            The `put` methods; the                     `take_changes`, for the writer to store and publish
                        handlers, for what is not a record
 
     `undo` raises and fills them as the `put` methods do. A `Transaction` marks only the host index, so its changes
@@ -94,11 +112,20 @@ class State:
         self.hosts: dict[str, Host] = {}  # By name.
         self.grants: dict[str, Grant] = {}  # The live grants, by id.
         self.services: dict[str, Service] = {}  # By name.
+        self.sweeps: dict[str, Sweep] = {}  # The live sweeps, by id.
+        self._kinds: dict[RecordKind, _Kind] = {
+            "hosts": _Kind(lambda name: self.hosts[name].record if name in self.hosts else None, self._swap_host),
+            "grants": _Kind(self.grants.get, self._swap_grant),
+            "services": _Kind(self.services.get, self._swap_service),
+            "sweeps": _Kind(self.sweeps.get, self._swap_sweep),
+        }
 
         self.names = NameIndex()  # The live grants, by name and user.
         self.owners: dict[str, str] = {}  # The grant's id, by the id of each of its slots that holds resources.
         self.pending_by_user: Counter[str] = Counter()  # The number of pending grants.
         self.replicas: dict[str, dict[str, Grant]] = {}  # By service and grant id.
+        self.sweep_names: dict[SweepKey, Sweep] = {}  # The live sweeps, by user and name.
+        self.sweep_jobs: dict[SweepKey, SweepJobs] = {}  # Their live jobs.
         self.nominations: dict[str, dict[str, tuple[Slot, Grant]]] = {}  # `Grant.promised`, by host and slot id.
         # Each is called with a live grant's old and new record, where None means that it is not live. An undo and a
         # load call them too, so an index that they keep follows from the records. They must change no record.
@@ -113,6 +140,7 @@ class State:
         self.freed_hosts: set[str] = set()  # The hosts on which a pending grant may now fit.
         self.dirty_grants: dict[str, None] = {}  # An ordered set of ids.
         self.dirty_services: set[str] = set()
+        self.dirty_sweeps: dict[SweepKey, None] = {}  # An ordered set.
         self.services_changed = False
         self.changes = Changes()
 
@@ -134,21 +162,25 @@ class State:
 
     def put(self, grant: Grant) -> Grant:
         """Add or replace a grant, allocate and free its slots to match, and return it. An ended grant is dropped."""
-        old = self.grants.get(grant.id)
-        _log(self.changes.grants, grant.id, old, grant)
-        self._swap_grant(old, grant if grant.live else None)
+        self._put("grants", grant.id, grant)
         return grant
 
     def put_host(self, name: str, record: HostRecord | None) -> None:
         """Add or replace a host's record, or with None remove it. This replaces the `Host` object too."""
-        old = self.hosts[name].record if name in self.hosts else None
-        _log(self.changes.hosts, name, old, record)
-        self._swap_host(name, record)
+        self._put("hosts", name, record)
 
     def put_service(self, name: str, service: Service | None) -> None:
         """Add or replace a service, or with None remove it."""
-        _log(self.changes.services, name, self.services.get(name), service)
-        self._swap_service(name, service)
+        self._put("services", name, service)
+
+    def put_sweep(self, sweep: Sweep) -> None:
+        """Add or replace a sweep. One that has ended is dropped."""
+        self._put("sweeps", sweep.id, sweep)
+
+    def _put(self, kind: RecordKind, key: str, record: object) -> None:
+        get, swap = self._kinds[kind]
+        _log(self.changes.log(kind), key, get(key), record)
+        swap(key, record)
 
     def mark_host_dirty(self, host: Host, *, freed: bool = False) -> None:
         """Note that what the host can serve has changed. `freed` says that it may now serve more."""
@@ -184,13 +216,10 @@ class State:
         # All changed grants are removed first, so that no old grant meets a new one that has its name or its room.
         for grant_id in changes.grants:
             self.steps.count()
-            self._swap_grant(self.grants.get(grant_id), None)
-        for name, (record, _) in changes.hosts.items():
-            self._swap_host(name, record)
-        for grant, _ in changes.grants.values():
-            self._swap_grant(None, grant)
-        for name, (service, _) in changes.services.items():
-            self._swap_service(name, service)
+            self._swap_grant(grant_id, None)
+        for kind in RECORD_KINDS:
+            for key, (before, _) in changes.log(kind).items():
+                self._kinds[kind].swap(key, before)
 
     def _swap_service(self, name: str, service: Service | None) -> None:
         if service:
@@ -200,6 +229,17 @@ class State:
         self.dirty_services.add(name)
         self.services_changed = True
 
+    def _swap_sweep(self, sweep_id: str, sweep: Sweep | None) -> None:
+        old = self.sweeps.pop(sweep_id, None)
+        if old and self.sweep_names.get(old.key) is old:  # An undo may have given its name back to an earlier sweep.
+            del self.sweep_names[old.key]
+        if sweep and sweep.live:
+            self.sweeps[sweep_id] = self.sweep_names[sweep.key] = sweep
+            self.dirty_sweeps[sweep.key] = None
+            jobs = self.sweep_jobs.get(sweep.key)
+            if jobs and jobs.queued and not (old and old.turn_at == sweep.turn_at):
+                self.mark_grant_dirty(jobs.queued[-1].grant_id)  # The pending index reads the turn with any job.
+
     def _index_replica(self, old: Grant | None, new: Grant | None) -> None:
         if new and new.replica:
             self.replicas.setdefault(new.replica.service, {})[new.id] = new
@@ -208,13 +248,29 @@ class State:
             if not self.replicas[old.replica.service]:
                 del self.replicas[old.replica.service]
 
-    def _swap_grant(self, old: Grant | None, new: Grant | None) -> None:
-        """Replace `old` with `new` in the indexes and on the hosts, without logging the records."""
+    def _index_sweep_job(self, old: Grant | None, new: Grant | None) -> None:
+        grant = new or old
+        if grant is None or (key := sweep_key(grant)) is None:
+            return
+        jobs = self.sweep_jobs.get(key) or self.sweep_jobs.setdefault(key, SweepJobs())
+        if old:
+            jobs.remove(old)
+        if new:
+            jobs.add(new)
+        if not jobs.grants:
+            del self.sweep_jobs[key]
+        self.dirty_sweeps[key] = None
+
+    def _swap_grant(self, grant_id: str, record: Grant | None) -> None:
+        """Replace a grant in the indexes and on the hosts, without logging the records."""
+        old = self.grants.get(grant_id)
+        new = record if record and record.live else None
         if old:
             self._unindex(old)
         if new:
             self._index(new)
         self._index_replica(old, new)
+        self._index_sweep_job(old, new)
         for observe in self.grant_observers:
             observe(old, new)
         self._reallocate(old.slots if old else (), new.slots if new else ())

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Device, Grant, HostRecord, Service, Slot, replace
+from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_shared.protocol.messages import Report, SlotSpec, SlotStatus
 from gpuslice_shared.spec.request import Request
 
@@ -16,7 +17,11 @@ _CLOCK_NOISE_S = 5.0  # A report may be this old, so a smaller difference does n
 
 
 def load(
-    engine: Engine, hosts: Mapping[str, HostRecord], grants: Sequence[Grant], services: Sequence[Service] = ()
+    engine: Engine,
+    hosts: Mapping[str, HostRecord],
+    grants: Sequence[Grant],
+    services: Sequence[Service] = (),
+    sweeps: Sequence[Sweep] = (),
 ) -> None:
     """Fill a new engine with the stored records. Every host is down until its agent reports."""
     for service in services:
@@ -24,6 +29,8 @@ def load(
     for name, record in hosts.items():
         engine.state.put_host(name, record)
         engine.state.hosts[name].heard_at = engine.timers.connected_time(engine.now)
+    for sweep in sweeps:
+        engine.state.put_sweep(sweep)
     engine.timers.unverified = {grant.id for grant in grants if grant.slots}
     latest = max((max(grant.waits_since, grant.interval_start or grant.started_at or 0) for grant in grants), default=0)
     for grant in map(_without_early_readiness, grants):
@@ -31,6 +38,8 @@ def load(
             # The clock was set back. Unshifted, stored grants would queue behind new ones, and have negative run times.
             grant = _shifted(grant, engine.now - latest)
         engine.lifecycle.restore(grant)
+    for sweep in sweeps:  # Loading its jobs has changed the record as if they were new.
+        engine.state.put_sweep(replace(sweep, turn_at=min(sweep.turn_at, engine.now)))
     engine.take_changes()  # These records came from the store, so they need not be written to it.
 
 

@@ -50,6 +50,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpuslice_placer.engine.cluster.state import Changes, State
+from gpuslice_placer.engine.lifecycle import sweep_records
 from gpuslice_placer.engine.lifecycle.clock import Clock
 from gpuslice_placer.engine.lifecycle.results import commands_succeeded, with_exit_code, with_result
 from gpuslice_placer.engine.lifecycle.timers import Timers
@@ -112,7 +113,7 @@ class Lifecycle:
 
     def put(self, grant: Grant) -> Grant:
         """Store the grant as it is given. One that has ended gets its result, and loses its timers."""
-        grant = self.state.put(with_result(grant))
+        grant = self._store(with_result(grant))
         if not grant.live:
             self.timers.forget(grant)
             for observe in self.end_observers:
@@ -136,7 +137,13 @@ class Lifecycle:
         The ttl of a loaded grant starts afresh, since nobody could renew it while the placer was away.
         """
         self.timers.watch(grant, self.clock.now)
-        return self.state.put(grant)
+        return self._store(grant)
+
+    def _store(self, grant: Grant) -> Grant:
+        old = self.state.grants.get(grant.id)
+        self.state.put(grant)
+        sweep_records.follow_job(self.state, old, grant, self.clock.now)
+        return grant
 
     def undo(self, changes: Changes) -> None:
         """Put back the records as they were before `changes`, and their timers with them."""

@@ -82,6 +82,8 @@ def _start(live: Engine, grant: Grant, demand: Demand, plan: GangAssignment) -> 
     # A reload may have given the grant's queue another pool, and so the grant another demand.
     if live.state.names.of(grant.user, grant.name) or entry.demand != demand:
         return None
+    if not live.sweeps.has_room_for(grant):
+        return None
     checked = adoption.check_start(live, entry, plan)
     if checked is None:
         return None

@@ -1,11 +1,11 @@
 """A snapshot of the live engine, and the shadow engine that is brought into line with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuslice_placer.engine.cluster.host import Host
-from gpuslice_placer.engine.cluster.state import Changes
+from gpuslice_placer.engine.cluster.state import Changes, RecordKind
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import HostRecord
 from gpuslice_placer.engine.placement.ranker import Ranker
@@ -47,6 +47,7 @@ class Snapshot:
         self.hosts = {name: _facts_of(host) for name, host in state.hosts.items()}
         self.grants = state.grants.copy()
         self.services = state.services.copy()
+        self.sweeps = state.sweeps.copy()
 
         self.ids = live.lifecycle.ids
         self.scheduler = scheduler.saved_state()
@@ -84,9 +85,8 @@ class Shadow:
         for name, facts in snapshot.hosts.items():
             engine.state.steps.count()
             _load_host(engine, name, facts)
-        for name in engine.state.services.keys() | snapshot.services.keys():
-            if engine.state.services.get(name) is not snapshot.services.get(name):
-                engine.state.put_service(name, snapshot.services.get(name))
+        _load_records(engine, "services", engine.state.services, snapshot.services)
+        _load_records(engine, "sweeps", engine.state.sweeps, snapshot.sweeps)
         engine.scheduler.sync()
         engine.calendar.planned_jobs.restore(snapshot.day_plan)
         _add_missing_grants(engine, snapshot)
@@ -110,6 +110,15 @@ class Shadow:
         engine.controller.follow(self.live.controller)
         engine.scheduler.steps_for_victims = _STEPS_FOR_VICTIMS
         return engine
+
+
+def _load_records(engine: Engine, kind: RecordKind, held: Mapping[str, object], wanted: Mapping[str, object]) -> None:
+    """Put the wanted records of a kind in place of those that the engine holds, as an undo would."""
+    changes = Changes()
+    for key in {**held, **wanted}:
+        if held.get(key) is not wanted.get(key):
+            changes.log(kind)[key] = wanted.get(key), held.get(key)
+    engine.state.undo(changes)
 
 
 def _drop_changed_grants(engine: Engine, snapshot: Snapshot) -> None:
