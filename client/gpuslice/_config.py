@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuslice_shared.base.errors import BadInput, Unavailable
 from gpuslice_shared.base.yaml_files import line_of, parse_mapping, read_bytes
 
-_KEYS = ("placer", "token", "ca", "agents")
+_KEYS = ("placer", "token", "ca", "agents", "via")
 _IGNORED_PREFIXES = ("x-", ".", "$schema")  # Such keys hold YAML anchors, or are for an editor.
 SITE = Path("/etc/gpuslice")
 ADMIN_FILE = "admin.yaml"
@@ -24,10 +24,19 @@ class ClientConfig(NamedTuple):
     token: str | None  # Without a token, this host's agent vouches for the user.
     ca: Path | None
     agents: dict[str, Path]  # The agent's socket for each host that `gpuslice up` runs here.
+    via: str | None = None  # The host that takes detached jobs over ssh. With it, `placers` may be empty.
 
     def __repr__(self) -> str:
         """Show only the addresses, so that the token stays out of tracebacks."""
         return f"ClientConfig({', '.join(self.placers)})"
+
+
+class NoPlacer(BadInput):
+    """client.yaml names no placer, only a host to go through. The command line can use that, but the library cannot."""
+
+    def __init__(self, via: str) -> None:
+        super().__init__(f"placer: client.yaml has only `via`, and this needs the placer; do it on {via}")
+        self.via = via
 
 
 def addresses(given: object) -> tuple[str, ...]:
@@ -72,11 +81,11 @@ def load(path: Path | None = None) -> ClientConfig:
             close = get_close_matches(key.lower(), _KEYS, 1)
             hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(_KEYS)}"
             raise problem(key, f"no such field; {hint}")
-    for key in ("token", "ca"):
+    for key in ("token", "ca", "via"):
         if key in content and not (isinstance(content[key], str) and content[key].strip()):
             raise problem(key, "must be text, or be left out")
     try:
-        placers = addresses(content.get("placer"))
+        placers = () if "via" in content and "placer" not in content else addresses(content.get("placer"))
     except BadInput as error:
         raise problem("placer", str(error).removeprefix("placer: ")) from None
     agents = content.get("agents") or {}
@@ -88,4 +97,5 @@ def load(path: Path | None = None) -> ClientConfig:
         token=content.get("token", "").strip() or None,
         ca=path.parent / Path(ca).expanduser() if ca else None,
         agents={host: Path(socket) for host, socket in agents.items()},
+        via=content.get("via", "").strip() or None,
     )

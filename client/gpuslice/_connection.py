@@ -51,6 +51,8 @@ class Access:
             configured = _config.ClientConfig(placers=(), token=None, ca=None, agents={})
         else:
             configured = _config.load(Path(config) if config else None)
+        if configured.via and not (address or configured.placers):
+            raise _config.NoPlacer(configured.via)
         self.addresses = _config.addresses(address or configured.placers)
         self.agents = configured.agents
         self.ca = Path(ca) if ca else configured.ca

@@ -15,6 +15,7 @@ from typing import NoReturn
 import click
 
 from gpuslice import _grpc_log
+from gpuslice._config import NoPlacer
 from gpuslice_shared.base.errors import BadInput, Error, Refusal
 from gpuslice_shared.base.progress import Progress
 from gpuslice_shared.base.stderr import say
@@ -34,6 +35,7 @@ _MODULES = {
     "gpuslice_cli.commands.checkpointed": ("checkpointed",),
     "gpuslice_cli.commands.attach": ("exec", "attach", "container-args"),
     "gpuslice_cli.commands.member": ("member",),
+    "gpuslice_cli.commands.via": ("via",),
     "gpuslice_cli.commands.grants": ("acquire", "show", "explain", "renew", "update", "release", "list", "watch"),
     "gpuslice_cli.commands.queues": ("queues", "defrag"),
     "gpuslice_cli.commands.report": ("report",),
@@ -54,6 +56,11 @@ _MODULES = {
 _WITH_PROGRESS = (
     *("acquire", "show", "explain", "renew", "update", "release", "list", "logs", "wait", "cancel"),
     *("status", "capacity", "partition", "host", "queues", "defrag", "report", "whatif", "plan", "token", "audit"),
+)
+# These commands read no file and need no terminal, so another host can run them for a user who has no placer.
+_WORK_OVER_SSH = (
+    *("show", "explain", "renew", "update", "release", "list", "watch", "wait", "cancel"),
+    *("status", "queues", "report"),
 )
 # Commands of other programs that people type out of habit, and ours for the same job.
 _SYNONYMS = {"ps": "list", "ls": "list", "kill": "cancel", "stop": "cancel", "submit": "run"}
@@ -162,28 +169,53 @@ def _exit_code(error: Exception) -> int:
     return FAILED
 
 
-def main() -> None:
-    """Run the command line. An expected error becomes one line on standard error, and an exit code."""
-    _grpc_log.default_to_errors()
+def run_command(arguments: list[str], arrival: object = None) -> int:
+    """Run a command line, and return its exit code. An expected error becomes one line on standard error.
+
+    `arrival` is given for a command that another host has handed over; see `commands/via.py`.
+    """
     try:
-        sys.exit(cli.main(prog_name="gpuslice", standalone_mode=False))
+        return _run_here_or_via(arguments, arrival)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(error.exit_code)
+        return error.exit_code
     except click.ClickException as error:
         say(error.format_message())
-        sys.exit(error.exit_code)
-    except click.Abort:
-        sys.exit(INTERRUPTED)
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
     except UnicodeError:
         say("an argument is not UTF-8 text")
-        sys.exit(BAD_INPUT)
+        return BAD_INPUT
     except ModuleNotFoundError as error:
         # `schema` imports the daemons' models by name.
         if not _needs_full_distribution(error.name or ""):
             raise
         say(f"that is not part of gpuslice-client; {_HOW_TO_INSTALL}")
-        sys.exit(FAILED)
+        return FAILED
     except (Error, OSError) as error:
         say(error)
-        sys.exit(_exit_code(error))
+        return _exit_code(error)
+
+
+def _run_here_or_via(arguments: list[str], arrival: object) -> int:
+    """Run the command. If it needs a placer, and client.yaml has only `via`, run it on that host instead."""
+    try:
+        code: int | None = cli.main(arguments, prog_name="gpuslice", standalone_mode=False, obj=arrival)
+    except NoPlacer as error:
+        if arrival or arguments[0] not in _WORK_OVER_SSH:
+            raise
+        from gpuslice_launcher.detached import via
+
+        return via.call(error.via, arguments).code
+    except SystemExit as stop:  # click exits by itself when standard output is a pipe that has been closed.
+        if arrival and isinstance(stop.code, int):
+            return stop.code
+        raise
+    return code or 0
+
+
+def main() -> None:
+    """Run this process's command line, and exit."""
+    _grpc_log.default_to_errors()
+    sys.exit(run_command(sys.argv[1:]))

@@ -4,12 +4,13 @@ Start-up time matters here, since every job pays it. Modules that only `--detach
 where they are used.
 """
 
+import contextlib
 import os
 import shutil
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -24,6 +25,7 @@ from gpuslice._operations import Attempt
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.commands.grants import announce_wait, file_option, load_request
+from gpuslice_cli.commands.via import arrival, destination, hand_over, via_option
 from gpuslice_launcher.foreground import local
 from gpuslice_launcher.foreground.lease import BlockedSignals, run_under_lease
 from gpuslice_launcher.process import journald
@@ -38,6 +40,19 @@ _MAX_HOSTS_NAMED = 5
 _SIZE_UNITS = ("g", "gb", "gib", "m", "mb", "mib")
 
 
+def _variables(_context: object, _parameter: object, values: Sequence[str]) -> dict[str, str]:
+    """A click callback that turns each `--env` into a variable. Its value is kept whole, commas and spaces too."""
+    variables = {}
+    for value in values:
+        name, equals, text = value.partition("=")
+        if name.split() != [name]:
+            raise click.BadParameter(f"{name!r} is not a variable's name; write NAME=VALUE")
+        if not equals and name not in os.environ:
+            raise click.BadParameter(f"{name} is not set here; write {name}=VALUE")
+        variables[name] = text if equals else os.environ[name]
+    return variables
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.request
 @file_option
@@ -50,6 +65,15 @@ _SIZE_UNITS = ("g", "gb", "gib", "m", "mb", "mib")
 )
 @click.option("--log-limit", metavar="SIZE", help="How much of a detached command's output is kept.  [default: 64MiB]")
 @click.option("--anywhere", is_flag=True, help="Take a slot on any host, and start COMMAND there over ssh.")
+@via_option
+@click.option("--chdir", metavar="DIR", help="A detached command's folder. With --via, it starts from your home there.")
+@click.option(
+    "--env",
+    multiple=True,
+    callback=_variables,
+    metavar="NAME[=VALUE]",
+    help="A variable for a detached command. Without a value, it has the one that it has here.",
+)
 @options.indices
 @options.command
 def run(
@@ -60,6 +84,9 @@ def run(
     sweep: IO[bytes] | None,
     log_limit: str | None,
     anywhere: bool,
+    via: str | None,
+    chdir: str | None,
+    env: dict[str, str],
     indices: bool,
     **flags: Any,
 ) -> int:
@@ -68,21 +95,27 @@ def run(
     detach = detach or is_sweep
     if each and sweep:
         raise BadInput("give --each or --sweep, not both")
-    if log_limit and not detach:
-        raise BadInput("--log-limit: only a detached command has a log; add --detach")
+    if not detach:
+        _refuse_detached_flags(log_limit, via=via, chdir=chdir, env=env or None)
     if flags.get("memory") and command[0].lower() in _SIZE_UNITS:
         raise BadInput(f"--memory: write {flags['memory']}{command[0]}, without the space")
-    allowance(os.environ)  # This raises if the user's setting is invalid: better now than after the wait.
+    if detach and (host := destination(via)) is not None:
+        return hand_over(host, file, sweep)
+    allowance(os.environ | env)  # This raises if the user's setting is invalid: better now than after the wait.
 
     command_lines = _expand_sweep(command, each, sweep) if is_sweep else [list(command)]
     commands = [Command(words, indices) for words in command_lines]
-    if not anywhere:
-        for program in {words[0] for words in command_lines}:
-            if not shutil.which(program):
-                return report_exec_failure(program, "Permission denied")
+    with _in_folder(chdir):
+        context = ProcessContext.capture() if detach else None
+        if not anywhere:
+            for program in {words[0] for words in command_lines}:
+                if not shutil.which(program, path=env.get("PATH")):
+                    return report_exec_failure(program, "Permission denied", env.get("PATH"))
 
     config_path = _config.find().absolute()
     config = _config.load(config_path)
+    if not config.placers:
+        raise BadInput(f"client.yaml has only `via`, for detached commands; add --detach, or log in to {config.via}")
     request = {"wait": True} | load_request(file, options.given(flags))
     asked_hosts = request.get("hosts")
     if anywhere:
@@ -92,16 +125,41 @@ def run(
 
     explain_wait = partial(_explain_wait, request=request, asked_hosts=asked_hosts, anywhere=anywhere)
 
-    if detach:
+    if context:
+        context.env.update(env if chdir is None else {"PWD": context.folder} | env)
         log_limit_mib = parse_size(log_limit) if log_limit else None
         return _detach(
-            config_path, request, commands, log_limit_mib, explain_wait, anywhere=anywhere, is_sweep=is_sweep
+            config_path, request, commands, context, log_limit_mib, explain_wait, anywhere=anywhere, is_sweep=is_sweep
         )
     journald.keep_output_in_unit()
     signals = BlockedSignals.block()
     with Client(config_path) as client:
         request = {"ttl": _FOREGROUND_TTL} | request
         return _run_in_foreground(client, request, commands[0], signals, explain_wait, anywhere=anywhere)
+
+
+def _refuse_detached_flags(log_limit: str | None, **others: object) -> None:
+    """Raise BadInput if a command in the foreground was given a flag that only a detached one takes."""
+    if log_limit:
+        raise BadInput("--log-limit: only a detached command has a log; add --detach")
+    for name in options.given(others):
+        raise BadInput(f"--{name}: this is only for a detached command; add --detach")
+
+
+@contextmanager
+def _in_folder(folder: str | None) -> Iterator[None]:
+    """Work in the folder that `--chdir` names, if any, for the length of the block."""
+    with ExitStack() as stack:
+        if folder is not None:
+            path = os.path.expanduser(folder)  # noqa: PTH111  Unlike Path's, it leaves an unknown ~user as it is.
+            try:
+                stack.enter_context(contextlib.chdir(path))
+            except OSError as error:
+                hint = "; a relative folder starts from your home there" if arrival() else ""
+                raise BadInput(
+                    f"--chdir: {path} cannot be entered on {os.uname().nodename}: {error.strerror}{hint}"
+                ) from None
+        yield
 
 
 def _expand_sweep(command: Sequence[str], each: Sequence[str], file: IO[bytes] | None) -> list[list[str]]:
@@ -140,6 +198,7 @@ def _detach(
     config: Path,
     request: dict[str, Any],
     commands: list[Command],
+    context: ProcessContext,
     log_limit_mib: int | None,
     explain_wait: Callable[[Client, Grant], None],
     *,
@@ -158,7 +217,6 @@ def _detach(
     names_and_tags = sweep.request_fields(name, len(commands), tags) if is_sweep else [{"name": name, "tags": tags}]
     requests: Any = [{"ttl": submit.TTL} | request | fields for fields in names_and_tags]
 
-    context = ProcessContext.capture()
     cpus = sorted(os.sched_getaffinity(0))
     log_limit_mib = log_limit_mib or logs.DEFAULT_LIMIT_MIB
     jobs = [DetachedJob(command, context, anywhere, log_limit_mib, cpus) for command in commands]
@@ -176,7 +234,9 @@ def _detach(
             explain_wait(client, pending[0])
     click.echo(name)
     what = f"{counted(len(grants), 'command')}, of which {len(pending):,} must wait" if is_sweep else "it"
-    say(f"detached {what}; see `gpuslice logs --follow {quote(name)}`, and `wait` or `cancel`")
+    arrived = arrival()
+    via_flag = f" --via {quote(arrived.typed_host)}" if arrived and arrived.typed_host else ""
+    say(f"detached {what}; see `gpuslice logs{via_flag} --follow {quote(name)}`, and `wait` or `cancel`")
     return 0
 
 

@@ -36,9 +36,10 @@ _CLIENT_SCHEMA = {
         "placer": {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]},
         "token": _SCALAR,
         "ca": _TEXT,
+        "via": _TEXT,
         "agents": {"type": ["object", "null"], "additionalProperties": _TEXT},
     },
-    "required": ["placer"],
+    "anyOf": [{"required": ["placer"]}, {"required": ["via"]}],
     "additionalProperties": False,
 }
 

@@ -7,4 +7,5 @@ supervisor runs the command and writes its *log*. A *sweep* is a set of jobs mad
 arguments.
 
 Read `submit.py` first, and then `dispatcher.py` and `supervisor.py`, which is the order in which a job meets them.
+`via.py` hands a job to another host, which then submits it in the same way.
 """

@@ -157,6 +157,27 @@ class JobLog:
                     self._position += len(data)
                     yield data
 
+    def skip_to_last(self, lines: int) -> None:
+        """Make `read` begin at the last `lines` lines, as `tail` counts them. Only the log's end is read for that."""
+        for count, (offset, block) in enumerate(self._blocks_backwards()):
+            if lines == 0:
+                self._position = offset + len(block)
+                return
+            end = len(block) - 1 if count == 0 else len(block)  # A newline at the very end begins no line.
+            while (end := block.rfind(b"\n", 0, end)) >= 0:
+                lines -= 1
+                if lines == 0:
+                    self._position = offset + end + 1
+                    return
+
+    def _blocks_backwards(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the output in blocks, the newest first, each with its offset in the whole output."""
+        for start in reversed(self._segment_starts()):
+            with suppress(FileNotFoundError), self._segment_path(start).open("rb") as file:
+                for offset in reversed(range(0, file.seek(0, os.SEEK_END), MIB)):
+                    file.seek(offset)
+                    yield start + offset, file.read(MIB)
+
     def _room_in_segment(self) -> int:
         return self._segment_start + self._segment_size - self._position
 

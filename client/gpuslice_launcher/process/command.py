@@ -108,9 +108,9 @@ class ProcessContext(NamedTuple):
             ) from None
 
 
-def report_exec_failure(program: str, cause: str | None) -> int:
+def report_exec_failure(program: str, cause: str | None, search_path: str | None = None) -> int:
     """Tell the user why the program cannot be started, and return the exit code that a shell would give."""
-    exists = shutil.which(program) is not None or ("/" in program and Path(program).exists())
+    exists = shutil.which(program, path=search_path) is not None or ("/" in program and Path(program).exists())
     if not exists:
         say(f"{program}: command not found")
         return _EXIT_NOT_FOUND

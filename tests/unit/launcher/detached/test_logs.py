@@ -52,3 +52,14 @@ def test_a_name_finds_its_newest_log():
     made("g1", at=2), made("g2", at=1), made("g3", "b", at=3)
     assert [JobLog.named(name).folder.name for name in ("a", "g2")] == ["g1", "g2"]
     assert JobLog.named("../jobs") is None
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n", b"\n\n"])
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 500])
+def test_a_tail_has_the_last_lines_across_segments_and_then_what_is_new(tmp_path, count, ending):
+    data = b"first\n" + b"x" * 600_000 + b"\nlast" + ending
+    writer, reader = JobLog(tmp_path, 1), JobLog(tmp_path)
+    writer.write(data)
+    reader.skip_to_last(count)
+    writer.write(b"new")
+    assert b"".join(reader.read()) == b"".join(data.splitlines(keepends=True)[-count:] if count else []) + b"new"
