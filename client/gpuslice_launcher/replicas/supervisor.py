@@ -26,6 +26,7 @@ from gpuslice._models import Assignment
 from gpuslice_launcher.process.grace import KILL_TIMEOUT_S, wait_for_ending_slot
 from gpuslice_launcher.replicas import port_locks
 from gpuslice_shared.base import procs
+from gpuslice_shared.base.backoff import backoff_s
 from gpuslice_shared.base.procs import shell_code
 from gpuslice_shared.base.slot_env import RESTARTS_VARIABLE
 from gpuslice_shared.base.stderr import say
@@ -97,7 +98,8 @@ class ReplicaSupervisor(threading.Thread):
                 # A gang's members must start together, so the placer replaces all of them when one fails.
                 needs_replacement = is_gang or result.timed_out or failed_starts >= _MAX_FAILED_STARTS
                 self._set_status("failed" if needs_replacement else "waiting", result.message)
-                self.stop.wait(_MAX_BACKOFF_S if is_gang else _backoff(failed_starts))
+                pause = backoff_s(failed_starts, _FIRST_BACKOFF_S, _MAX_BACKOFF_S)
+                self.stop.wait(_MAX_BACKOFF_S if is_gang else pause)
                 self._restarts += 1
 
     def _run_once(self) -> _StartResult:
@@ -279,9 +281,3 @@ class ReplicaSupervisor(threading.Thread):
         say(line)
         self.status = self.status | {"state": state, "message": message, "port": self._port, "restarts": self._restarts}
         self._on_change()
-
-
-def _backoff(failed_starts: int) -> float:
-    """Return the seconds to wait before the next start. They double with each failed start after the first."""
-    doublings = min(max(0, failed_starts - 1), 8)
-    return min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2.0**doublings)

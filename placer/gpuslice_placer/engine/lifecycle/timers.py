@@ -6,6 +6,7 @@ from math import inf
 
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.records import Grant
+from gpuslice_shared.base.backoff import backoff_s
 from gpuslice_shared.base.units import format_duration
 
 FIRST_BACKOFF_S = 10.0
@@ -126,9 +127,8 @@ class Timers:
         host = self._state.hosts[name]
         if gpu in host.backed_off:
             return
-        earlier_failures = self._gpu_failures.get(gpu, 0)
-        self._gpu_failures[gpu] = earlier_failures + 1
-        backoff = min(FIRST_BACKOFF_S * 2 ** min(earlier_failures, 16), MAX_BACKOFF_S)
+        self._gpu_failures[gpu] = self._gpu_failures.get(gpu, 0) + 1
+        backoff = backoff_s(self._gpu_failures[gpu], FIRST_BACKOFF_S, MAX_BACKOFF_S)
         heapq.heappush(self._backoff_timers, (now + backoff, name, gpu))
         host.backed_off[gpu] = error
         self._state.mark_host_dirty(host)

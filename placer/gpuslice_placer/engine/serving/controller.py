@@ -16,6 +16,7 @@ from gpuslice_placer.engine.serving.heartbeats import RunnerHeartbeats
 from gpuslice_placer.engine.serving.placement import ReplicaPlacement
 from gpuslice_placer.engine.serving.replica_status import ReplacementCause, ReplicaStatus
 from gpuslice_placer.engine.serving.rollout import StalledReplacement, plan_rollout
+from gpuslice_shared.base.backoff import backoff_s
 from gpuslice_shared.base.errors import BadInput
 
 _FIRST_BACKOFF_S = 5.0
@@ -46,7 +47,7 @@ class ServiceRuntime:
         self.failure = failure
         self.failures += 1
         if self.failures > 1:
-            self.paused_until = now + min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(self.failures - 2, 8))
+            self.paused_until = now + backoff_s(self.failures - 1, _FIRST_BACKOFF_S, _MAX_BACKOFF_S)
 
     def reset_backoff(self) -> None:
         """Forget the failures, and end the pause."""
