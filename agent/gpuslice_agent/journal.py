@@ -59,6 +59,7 @@ class SlotRecord(BaseModel):
     # the slot, but it does not: it outlives the slot, to report the exit code.
     attached: list[tuple[Proc, bool]] = []
     exit_code: int | None = None  # The exit code of its command, as `gpuslice run` or `gpuslice member` gave it.
+    host_oom_told: bool = False  # Whether its user was told that the kernel killed a process for host memory.
     contained: bool = False  # Whether it has a cgroup parent for containers.
     doomed: set[Proc] = set()  # The processes being killed. Once one is off the GPU, nothing else may lead to it.
     # Whether its processes may be stopped for using too much memory. It is false for a slot that was granted before

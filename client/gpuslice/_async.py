@@ -36,7 +36,7 @@ from gpuslice._models import (
     Waste,
     from_message,
 )
-from gpuslice._operations import RETRY_PAUSE_S, Attempt, Call, Creator, Flow, Flows, renewal_pause
+from gpuslice._operations import RETRY_PAUSE_S, Attempt, Call, Creator, Flow, Flows, renewal_pause, result_after
 from gpuslice_shared.base.errors import Error, Unavailable
 from gpuslice_shared.v1.placer_pb2 import WatchRequest
 from gpuslice_shared.v1.placer_pb2_grpc import PlacerStub
@@ -98,13 +98,17 @@ class AsyncClient:
         attempt = Attempt(request, sole=True)
         grant = await self._run(self._flows.acquire(attempt, timeout, on_pending))
         renewal = asyncio.create_task(self._keep_renewing(grant, attempt.creator), name="gpuslice renewal")
+        result = None
         try:
             yield grant
+        except BaseException as error:
+            result = result_after(error)
+            raise
         finally:
             renewal.cancel()
             if attempt.creator.is_this_process:
                 with suppress(Unavailable):  # The ttl will end the grant.
-                    await self.release(grant.id)
+                    await self.release(grant.id, result=result)
 
     async def submit(self, **request: Unpack[RequestFields]) -> Grant:
         return await self._run(self._flows.submit(request))
@@ -125,9 +129,15 @@ class AsyncClient:
         return await self._run(self._flows.checkpointed(name))
 
     async def release(
-        self, name: str, *, member: int | None = None, timeout: float | None = 60, exit_code: int | None = None
+        self,
+        name: str,
+        *,
+        member: int | None = None,
+        timeout: float | None = 60,
+        exit_code: int | None = None,
+        result: str | None = None,
     ) -> Grant:
-        return await self._run(self._flows.release(name, member, timeout, exit_code))
+        return await self._run(self._flows.release(name, member, timeout, exit_code, result))
 
     async def attach(self, name: str, pid: int | None = None, *, member: int | None = None) -> Slot:
         return await asyncio.to_thread(adopt, self._flows.access.agents, await self.get(name), member, pid)
@@ -152,8 +162,9 @@ class AsyncClient:
         queue: str | None = None,
         tags: Mapping[str, str] | None = None,
         limit: int | None = None,
+        results: Sequence[str] = (),
     ) -> list[Grant]:
-        return await self._run(self._flows.grants(states, user, host, queue, tags, limit))
+        return await self._run(self._flows.grants(states, user, host, queue, tags, limit, results))
 
     async def status(self) -> Snapshot:
         return await self._run(self._flows.status())

@@ -57,9 +57,14 @@ class Bulk:
         """Start the grants' ttls again."""
         return self._call_for_names("Renew", names, lambda name: pb.GrantRef(name=name))
 
-    def release(self, names: Sequence[str]) -> Iterator[Grant]:
-        """End the grants, without waiting for their slots to end."""
-        return self._call_for_names("Release", names, lambda name: pb.ReleaseRequest(name=name, timeout_seconds=0))
+    def cancel(self, names: Sequence[str]) -> Iterator[Grant]:
+        """End the grants as cancelled, without waiting for their slots to end."""
+        for chunk in chunks(names):
+            try:
+                yield from self._call_many("ReleaseMany", pb.ReleaseManyRequest(names=chunk, result="cancelled"))
+            except Unsupported:
+                releases = (pb.ReleaseRequest(name=name, timeout_seconds=0, result="cancelled") for name in chunk)
+                yield from self._call_singly("Release", releases)
 
     def withdraw(self, names: Sequence[str], attempt: str) -> Iterator[Grant]:
         """End those of the grants that the attempt made. A token that has been revoked or has expired will do."""

@@ -276,9 +276,11 @@ class Flows:
     def wait(self, name: str, timeout: float | None) -> Flow[Grant]:
         return self._model("Wait", pb.WaitRequest(name=name, timeout_seconds=timeout), _call_timeout(timeout))
 
-    def release(self, name: str, member: int | None, timeout: float | None, code: int | None = None) -> Flow[Grant]:
+    def release(
+        self, name: str, member: int | None, timeout: float | None, code: int | None = None, result: str | None = None
+    ) -> Flow[Grant]:
         code = shell_code(code) if isinstance(code, int) else code
-        fields = {"name": name, "member": member, "timeout_seconds": timeout, "exit_code": code}
+        fields = {"name": name, "member": member, "timeout_seconds": timeout, "exit_code": code, "result": result}
         return self._model("Release", build_message(pb.ReleaseRequest, fields), _call_timeout(timeout))
 
     def renew(self, name: str) -> Flow[Grant]:
@@ -348,9 +350,13 @@ class Flows:
         queue: str | None,
         tags: Mapping[str, str] | None,
         limit: int | None,
+        results: Sequence[str] = (),
     ) -> Flow[list[Grant]]:
         states = [states] if isinstance(states, str) else states
-        message = pb.ListRequest(states=states, user=user, host=host, queue=queue, tags=tags, limit=limit)
+        results = [results] if isinstance(results, str) else results
+        message = pb.ListRequest(
+            states=states, user=user, host=host, queue=queue, tags=tags, limit=limit, results=results
+        )
         pages = yield from self._pages("List", message, "grants", _CALL_TIMEOUT_S)
         # A grant that was live on the first page may have ended in time for a later one.
         return list({grant.id: grant for page in pages for grant in page}.values())
@@ -447,6 +453,13 @@ def _with_name(fields: RequestFields) -> RequestFields:
     if fields.get("name") is not None:
         return fields
     return {**fields, "name": f"g-{os.urandom(6).hex()}"}
+
+
+def result_after(error: BaseException | None) -> str | None:
+    """Return the result of a lease whose block was left with that exception, or None if its work came to its end."""
+    if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return "failed" if isinstance(error, Exception | SystemExit) else "cancelled"
 
 
 def returning(grant: Grant) -> bool:

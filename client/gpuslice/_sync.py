@@ -16,7 +16,7 @@ from gpuslice import _models
 from gpuslice._agent import adopt
 from gpuslice._connection import Access
 from gpuslice._models import Grant, RequestFields, Slot, from_message
-from gpuslice._operations import RETRY_PAUSE_S, Attempt, Call, Creator, Flow, Flows, renewal_pause
+from gpuslice._operations import RETRY_PAUSE_S, Attempt, Call, Creator, Flow, Flows, renewal_pause, result_after
 from gpuslice_shared.base.errors import Error, Unavailable
 from gpuslice_shared.base.progress import Progress
 from gpuslice_shared.v1.placer_pb2 import WatchRequest
@@ -93,13 +93,17 @@ class Client:
         """
         attempt = Attempt(request, sole=True)
         grant = self._run(self._flows.acquire(attempt, timeout, on_pending))
+        result = None
         try:
             with renewing(self, grant) if attempt.creator.is_this_process else nullcontext():
                 yield grant
+        except BaseException as error:
+            result = result_after(error)
+            raise
         finally:
             if attempt.creator.is_this_process:
                 with suppress(Unavailable):  # The ttl will end the grant.
-                    self.release(grant.id)
+                    self.release(grant.id, result=result)
 
     def submit(self, **request: Unpack[RequestFields]) -> Grant:
         """Request a grant, and return it as soon as it is decided: active, pending or refused."""
@@ -129,13 +133,20 @@ class Client:
         return self._run(self._flows.checkpointed(name))
 
     def release(
-        self, name: str, *, member: int | None = None, timeout: float | None = 60, exit_code: int | None = None
+        self,
+        name: str,
+        *,
+        member: int | None = None,
+        timeout: float | None = 60,
+        exit_code: int | None = None,
+        result: str | None = None,
     ) -> Grant:
         """End the grant, or only one member's slot, and end the processes in it.
 
-        This returns once the capacity is free, or with the grant still draining after `timeout` seconds.
+        This returns once the capacity is free, or with the grant still draining after `timeout` seconds. Give a
+        `result`, such as "cancelled" or "out_of_memory", if the work was cut short; otherwise `exit_code` decides.
         """
-        return self._run(self._flows.release(name, member, timeout, exit_code))
+        return self._run(self._flows.release(name, member, timeout, exit_code, result))
 
     def attach(self, name: str, pid: int | None = None, *, member: int | None = None) -> Slot:
         """Put a running process of yours, by default this one, into the grant's slot on this host.
@@ -171,9 +182,13 @@ class Client:
         queue: str | None = None,
         tags: Mapping[str, str] | None = None,
         limit: int | None = None,
+        results: Sequence[str] = (),
     ) -> list[Grant]:
-        """List the live grants, or those in `states`. Ended ones come newest first, and `limit` bounds their number."""
-        return self._run(self._flows.grants(states, user, host, queue, tags, limit))
+        """List the live grants, or those that have one of `states` or of `results`.
+
+        Ended ones come newest first, and `limit` bounds their number.
+        """
+        return self._run(self._flows.grants(states, user, host, queue, tags, limit, results))
 
     def status(self) -> _models.Snapshot:
         """Return every host and every live grant."""

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from gpuslice_agent.enforcement import host_memory
 from gpuslice_agent.enforcement.attribution import tag_for
 from gpuslice_agent.journal import Journal, SlotRecord
 from gpuslice_agent.machine import Failure
@@ -77,6 +78,7 @@ class SlotAttacher:
     def record_exit(self, slot_id: str, uid: int, code: int | None) -> None:
         """Journal the exit code of the slot's command, which each report then carries. The first code stays."""
         slot = self._require_ready(slot_id, uid)
+        host_memory.report_kill(slot, self._notices)
         if slot.exit_code is None:
             slot.exit_code = code
         try:

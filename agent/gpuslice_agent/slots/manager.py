@@ -20,6 +20,7 @@ from functools import partial
 from typing import Literal
 
 from gpuslice_agent.config import AgentConfig
+from gpuslice_agent.enforcement import host_memory
 from gpuslice_agent.enforcement.attribution import Attribution
 from gpuslice_agent.enforcement.driver_limits import DriverLimits
 from gpuslice_agent.enforcement.growth_limits import GrowthLimits
@@ -188,6 +189,9 @@ class SlotManager:
         for slot in self.records.values():
             self._read_checkpoint(slot)
         ready = [slot for slot in self.records.values() if slot.state == "ready"]
+        for slot in ready:
+            if slot.spec.host_memory_mib and host_memory.report_kill(slot, self.notices):
+                self._changed.set()
         changes = self._update_troubles(ready)
         for (device_name, trouble), slot_ids in changes.items():
             if trouble:

@@ -18,12 +18,17 @@ from gpuslice_shared.protocol.messages import SlotSpec
 
 log = logging.getLogger(__name__)
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
-_SLICE = "gpuslice.slice"
-_SCOPE_PATH = re.compile(rf"/{re.escape(_SLICE)}/gpuslice-([A-Za-z0-9-]+)\.scope(/|$)")
+SLICE = "gpuslice.slice"
+_SCOPE_PATH = re.compile(rf"/{re.escape(SLICE)}/gpuslice-([A-Za-z0-9-]+)\.scope(/|$)")
 CGROUPS = Path("/sys/fs/cgroup")
 _TIMEOUT_S = 5  # This is less than a client waits for its answer.
 _UNLIMITED = 2**64 - 1
 Property = tuple[object, ...]  # A name, a D-Bus signature and the values, as busctl takes them.
+
+
+def unit_of(slot_id: str) -> str:
+    """Return the name of the slot's scope."""
+    return f"gpuslice-{slot_id}.scope"
 
 
 def slot_of(pid: int) -> str | None:
@@ -71,7 +76,7 @@ class Scopes:
         """
         if slot_of(process.pid) == spec.id:
             return
-        name = f"gpuslice-{spec.id}.scope"
+        name = unit_of(spec.id)
         properties = await self._properties(spec, nodes)
         failure = Failure(f"systemd did not move it into {name} within {_TIMEOUT_S} s")
         try:
@@ -94,7 +99,7 @@ class Scopes:
         if self.usable:
             try:
                 await self._move(
-                    f"gpuslice-mps.{daemon.pid}.scope", daemon, [("Description", "s", "MPS daemon")], _SLICE
+                    f"gpuslice-mps.{daemon.pid}.scope", daemon, [("Description", "s", "MPS daemon")], SLICE
                 )
             except Failure as error:
                 log.warning("an MPS daemon stays in the agent's cgroup: %s", error)
@@ -143,7 +148,7 @@ class Scopes:
             return False
         return True
 
-    async def _start(self, name: str, process: Proc, own: Sequence[Property], slice_name: str = _SLICE) -> None:
+    async def _start(self, name: str, process: Proc, own: Sequence[Property], slice_name: str = SLICE) -> None:
         properties = [
             *own,
             ("PIDs", "au", 1, _living(process)),

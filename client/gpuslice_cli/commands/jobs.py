@@ -111,7 +111,7 @@ def _print_new_output(log: JobLog) -> None:
 @_names_argument
 @options.as_json
 def wait(names: Sequence[str], as_json: bool) -> int:
-    """Wait until these grants or sweeps have ended. Exits as the first that failed did."""
+    """Wait until these grants or sweeps have ended. Exits with 0 only if all have succeeded."""
     _revive_dispatcher()
     ended = []
     with Client() as client:
@@ -159,12 +159,14 @@ def _wait_for_remote_exit_code(client: Client, grant: Grant) -> Grant:
 
 
 def _exit_code_of(grant: Grant) -> int:
-    """Return the ended grant's exit code if that is not 0; else 1 if it never ran or was not released; else 0."""
+    """Return the ended grant's exit code if that is not 0; else 0 if it has succeeded, and 1 if not."""
     if grant.exit_code:
         return grant.exit_code
-    # A detached job that has run always has an exit code. Other grants need not.
+    if grant.result:
+        return 0 if grant.result == "succeeded" else 1
+    # A placer of release 0.3.0 gives no result. A detached job that has run has an exit code; other grants need not.
     never_ran = grant.started_at is None or (grant.exit_code is None and TAG in grant.tags)
-    return 1 if never_ran or grant.state != "released" else 0
+    return 1 if never_ran or grant.state != "released" or grant.reason else 0
 
 
 @click.command()
@@ -191,7 +193,7 @@ def _cancel_all(bulk: Bulk, grants: list[Grant]) -> list[Grant]:
     pending = [grant.id for grant in grants if grant.state == "pending"]
     others = [grant.id for grant in grants if grant.live and grant.state != "pending"]
     with Progress("cancelling", len(pending) + len(others)) as progress:
-        latest |= {grant.id: grant for grant in progress.each(bulk.release((others + pending)[::-1]))}
+        latest |= {grant.id: grant for grant in progress.each(bulk.cancel((others + pending)[::-1]))}
 
     longest_grace = max((grant.grace_seconds or 0 for grant in grants), default=0)
     deadline = time.monotonic() + _DRAIN_TIMEOUT_S + longest_grace

@@ -13,12 +13,13 @@ from gpuslice_launcher.detached.logs import JobLog
 from gpuslice_launcher.detached.spool import DetachedJob, Spool
 from gpuslice_shared.base.errors import Error
 from gpuslice_shared.base.progress import Progress
+from gpuslice_shared.base.states import DETACHED_TAG
 
 # The default ttl is long, since a user without a token cannot renew while the agent is away. That costs little: the
 # death of a supervisor is noticed at once, without the ttl.
 TTL = "10m"
 # Each detached job's grant has this tag. Its value is the host that has the job's spool and log.
-TAG = "detached"
+TAG = DETACHED_TAG
 
 
 def submit(client: Client, config: Path, jobs: Sequence[tuple[RequestFields, DetachedJob]]) -> list[Grant]:

@@ -81,7 +81,8 @@ def _run_job(client: Client, config: Path, grant: Grant, job: DetachedJob, signa
             os.sched_setaffinity(0, job.cpus)
         launch = ssh.launch if job.anywhere else local.launch
         with launch(client, grant, job.command, signals) as result:
-            yield result
+            # A detached job is cancelled through the placer. A signal comes from its host, which is shutting down.
+            yield result._replace(stopped_as="lost") if result.stopped_as else result
 
     return run_under_lease(client, grant, launch_in_context(), config)
 

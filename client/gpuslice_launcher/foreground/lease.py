@@ -51,6 +51,7 @@ class RunResult(NamedTuple):
     interrupted: bool = False  # Ctrl-C ended it.
     requeued: bool = False  # It was preempted, and its grant waits for new slots.
     left_with_agent: bool = False  # The slot's agent has the exit code, and will pass it on to the placer.
+    stopped_as: str | None = None  # The grant's result, if this process knows that the command was cut short.
 
 
 def run_under_lease(
@@ -110,8 +111,11 @@ def _release(client: Client, grant: Grant, result: RunResult, config: Path | Non
         else:
             say(f"{grant.name} could not be released, and will end by itself: {error}")
         return
-    if ended.reason:
+    if ended.reason and ended.result != "succeeded":
         say(f"{ended.name} is {ended.state}: {ended.reason.message}")
+    if ended.result not in (None, "succeeded", "failed") or (ended.result == "failed" and ended.reason):
+        if not result.interrupted:  # Whoever pressed Ctrl-C knows.
+            say(f"{ended.name} was cut short: its result is {ended.result}, and its command exited with {result.code}")
 
 
 def _release_patiently(client: Client, grant: Grant, result: RunResult, *, is_detached: bool) -> Grant:
@@ -124,7 +128,7 @@ def _release_patiently(client: Client, grant: Grant, result: RunResult, *, is_de
     announced = False
     while True:
         try:
-            return client.release(grant.id, timeout=30, exit_code=result.code)
+            return client.release(grant.id, timeout=30, exit_code=result.code, result=result.stopped_as)
         except Unavailable as error:
             if is_detached:
                 time.sleep(1)

@@ -26,6 +26,7 @@ class _ChildExit(NamedTuple):
     code: int
     interrupted: bool  # The terminal's Ctrl-C ended the command.
     told_to_end: bool  # This process passed on a signal that asks the command to end.
+    key_pressed: bool  # The terminal sent the command a signal at some time, which it may have taken in its stride.
 
 
 @contextmanager
@@ -35,9 +36,10 @@ def launch(client: Client, grant: Grant, command: Command, signals: BlockedSigna
     relay = handle.relay()
     with relay.running():
         result = _run(client, grant, handle, command, signals)
-        relay.pass_on()  # The agent's notices come before whatever the release says.
-        if not result.requeued:
+        # The code 0 in the agent's hands means success, which a command that was told to end has not had.
+        if not result.requeued and not (result.stopped_as and result.code == 0):
             result = result._replace(left_with_agent=leave_exit_code(handle, result.code))
+        relay.pass_on()  # The agent's notices come before whatever the release says.
         yield result
         wait_for_ending_slot(handle)
 
@@ -57,7 +59,8 @@ def _run(client: Client, grant: Grant, handle: SlotHandle, command: Command, sig
     with containers.watching_for_escapes(words, pid):
         ended = _supervise(pid, signals)
     requeued = grant.requeue and not ended.told_to_end and _slot_is_ending(handle) and was_requeued(client, grant)
-    return RunResult(ended.code, ended.interrupted, requeued)
+    cancelled = ended.told_to_end or (ended.key_pressed and ended.code != 0)
+    return RunResult(ended.code, ended.interrupted, requeued, stopped_as="cancelled" if cancelled else None)
 
 
 def _supervise(pid: int, signals: BlockedSignals) -> _ChildExit:
@@ -71,7 +74,7 @@ def _supervise(pid: int, signals: BlockedSignals) -> _ChildExit:
             if exited_pid:
                 code = os.waitstatus_to_exitcode(status)
                 interrupted = key_pressed and code == -signal.SIGINT
-                return _ChildExit(shell_code(code), interrupted, told_to_end)
+                return _ChildExit(shell_code(code), interrupted, told_to_end, key_pressed)
         elif info.si_code == _SI_KERNEL and info.si_signo in (signal.SIGINT, signal.SIGQUIT):
             key_pressed = True  # The terminal has sent the signal to the command too, so it is not passed on.
         else:

@@ -119,7 +119,7 @@ def _supervise(client: Client, grant: Grant, running: _Members, signals: Blocked
     while True:
         number = signal.sigwait(signals.awaited)
         if number != signal.SIGCHLD:
-            return RunResult(128 + number, interrupted=number == signal.SIGINT)
+            return RunResult(128 + number, interrupted=number == signal.SIGINT, stopped_as="cancelled")
 
         exit_codes = _exit_codes(running)
         if not exit_codes:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from gpuslice_placer.api.grants import GrantApi
-from gpuslice_placer.api.inputs import RawRequest
+from gpuslice_placer.api.inputs import RawRequest, stop_result
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
 from gpuslice_placer.api.tokens import LapsedToken
 from gpuslice_placer.engine.engine import Engine
@@ -14,6 +14,7 @@ from gpuslice_placer.engine.model.records import Grant, Reason
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput
+from gpuslice_shared.base.states import Result
 
 T = TypeVar("T")
 _Change = Callable[[Engine, Grant], Grant]
@@ -68,9 +69,12 @@ class BulkApi:
 
         return await self._change_each(caller, names, renew)
 
-    async def release(self, caller: Caller, names: Sequence[str]) -> list[Grant]:
-        """End the grants, in order."""
-        return await self._change_each(caller, names, lambda engine, grant: self._end(engine, caller, grant))
+    async def release(self, caller: Caller, names: Sequence[str], result: str | None = None) -> list[Grant]:
+        """End the grants, in order. `result` says what has cut their work short, if anything has."""
+        stopped_as = stop_result(result)
+        return await self._change_each(
+            caller, names, lambda engine, grant: self._end(engine, caller, grant, stopped_as)
+        )
 
     async def withdraw(self, caller: Caller | LapsedToken, names: Sequence[str], attempt: str) -> list[Grant]:
         """End those of the named live grants that `attempt` made, and return only them.
@@ -90,6 +94,7 @@ class BulkApi:
 
         def withdraw_group(group: Sequence[str], engine: Engine) -> list[Grant]:
             live = (made_by_attempt(engine.state, name, attempt) for name in group)
+            own = (grant for grant in live if grant and grant.attempt == attempt)
             return [self._end(engine, owner, grant, reason) for grant in live if grant]
 
         withdrawn = []
@@ -97,10 +102,15 @@ class BulkApi:
             withdrawn += await self._writer.apply_durably(partial(withdraw_group, group))
         return withdrawn
 
-    def _end(self, engine: Engine, caller: Caller, grant: Grant, why_expired: Reason | None = None) -> Grant:
+    def _end(
+        self, engine: Engine, caller: Caller, grant: Grant, stopped_as: Result | None, why_expired: Reason | None = None
+    ) -> Grant:
         """Release the grant or, given a reason for that, end it as expired."""
         caller.require_owner(grant, engine.config)
-        changed = engine.lifecycle.end(grant, "expired" if why_expired else "released", why_expired)
+        if why_expired:
+            changed = engine.lifecycle.end(grant, "expired", why_expired)
+        else:
+            changed = engine.lifecycle.release(grant, stopped_as=stopped_as)
         if changed is not grant:
             self._writer.audit(caller, "release", grant.id, grant.name)
         return changed

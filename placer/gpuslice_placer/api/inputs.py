@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuslice_shared.base.errors import BadInput
+from gpuslice_shared.base.states import RESULTS, Result
 
 Fields = Mapping[str, object]  # The fields that a client has set, not yet validated.
 
@@ -38,3 +39,19 @@ def list_limit(limit: int | None) -> int:
     if limit < 0:
         raise BadInput("limit: must not be negative")
     return limit
+
+
+def result_named(field: str, name: str) -> Result:
+    """Return the result of that name, in any case, or raise `BadInput`."""
+    for result in RESULTS:
+        if result == name.lower():
+            return result
+    raise BadInput(f"{field}: {name!r} is not one of {', '.join(RESULTS)}")
+
+
+def stop_result(name: str | None) -> Result | None:
+    """Return the result that a release gives to work that was cut short, or None if the caller gives none."""
+    result = result_named("result", name) if name else None
+    if result == "succeeded":
+        raise BadInput("result: is for work that was cut short; to report success, give the exit code 0")
+    return result

@@ -59,6 +59,7 @@ class EndedFilter:
     host: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     since: float = -math.inf  # The earliest end.
+    results: Collection[str] | None = None
 
 
 class History:
@@ -99,6 +100,8 @@ class History:
     def ended_grants(self, wanted: EndedFilter, after: GrantPosition) -> Step:
         """Take one step through the ended grants. A row's last value is its record, for `parse_grant`."""
         conditions: list[sa.ColumnElement[bool]] = [grants.c.state.in_(wanted.states)]
+        if wanted.results is not None:
+            conditions.append(grants.c.result.in_(wanted.results))
         if wanted.user is not None:
             conditions.append(grants.c.user == without_nul(wanted.user))
         if wanted.queues is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import TypeAdapter
 
+from gpuslice_placer.engine.lifecycle.results import with_result
 from gpuslice_placer.engine.model.records import Grant
 
 GRANT = TypeAdapter(Grant)
@@ -19,6 +20,7 @@ def grant_row(grant: Grant) -> dict[str, object]:
     return columns | {
         "queue": grant.request.queue,
         "search_terms": "".join(terms),
+        "result": with_result(grant).result or "",
         "record": GRANT.dump_json(grant, exclude_unset=True).decode(),
     }
 

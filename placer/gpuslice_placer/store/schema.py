@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "7"
+REVISION = "8"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -33,9 +33,10 @@ grants = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False, index=True),
     sa.Column("ended_at", sa.Double),
     sa.Column("record", sa.Text, nullable=False),
-    # These two are only relied on once the grant has ended. `rows.search_terms` gives the format of the second.
+    # These three are only relied on once the grant has ended. `rows.search_terms` gives the format of the second.
     sa.Column("queue", sa.Text, nullable=False, server_default=""),
     sa.Column("search_terms", sa.Text, nullable=False, server_default=""),
+    sa.Column("result", sa.Text, nullable=False, server_default=""),
     sa.Index("ix_grants_name_created_at", "name", "created_at"),
     sa.Index("ix_grants_ended_at_id", "ended_at", "id"),
 )

@@ -131,7 +131,7 @@ class Store:
     def amend(self, ended: Grant) -> None:
         """Overwrite the record of a grant that has ended, as when its exit code comes late."""
         with self._writing() as db:
-            db.execute(grants.update().where(grants.c.id == ended.id).values(record=grant_row(ended)["record"]))
+            db.execute(grants.update().where(grants.c.id == ended.id).values(grant_row(ended)))
 
     def tokens(self) -> list[StoredToken]:
         """Return the stored tokens. One whose row is damaged counts as revoked."""

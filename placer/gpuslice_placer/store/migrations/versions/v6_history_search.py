@@ -22,7 +22,7 @@ def upgrade() -> None:
     # A live grant needs no values yet, since its row is written again when it ends.
     ended = sa.text("SELECT id, record FROM grants WHERE ended_at IS NOT NULL").execution_options(yield_per=_CHUNK)
     update = sa.text("UPDATE grants SET queue = :queue, search_terms = :search_terms WHERE id = :id")
-    with _reading_damaged_text(db), db.execute(ended) as result:
+    with reading_damaged_text(db), db.execute(ended) as result:
         for rows in result.partitions(_CHUNK):
             db.execute(update, [{"id": grant_id, **_columns(record)} for grant_id, record in rows])
     op.create_index("ix_grants_name_created_at", "grants", ["name", "created_at"])
@@ -45,7 +45,7 @@ def _columns(record: str) -> dict[str, str]:
 
 
 @contextmanager
-def _reading_damaged_text(db: sa.Connection) -> Iterator[None]:
+def reading_damaged_text(db: sa.Connection) -> Iterator[None]:
     """Let SQLite return text that is not UTF-8, at which its driver would fail. PostgreSQL cannot hold such text."""
     if db.dialect.name != "sqlite":
         yield
