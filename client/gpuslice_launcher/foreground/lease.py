@@ -113,9 +113,10 @@ def _release(client: Client, grant: Grant, result: RunResult, config: Path | Non
         return
     if ended.reason and ended.result != "succeeded":
         say(f"{ended.name} is {ended.state}: {ended.reason.message}")
-    if ended.result not in (None, "succeeded", "failed") or (ended.result == "failed" and ended.reason):
-        if not result.interrupted:  # Whoever pressed Ctrl-C knows.
-            say(f"{ended.name} was cut short: its result is {ended.result}, and its command exited with {result.code}")
+    # A failure that has a reason is the slot's, and not the command's own.
+    cut_short = bool(ended.reason) if ended.result == "failed" else ended.result not in (None, "succeeded")
+    if cut_short and not result.interrupted:  # Whoever pressed Ctrl-C knows.
+        say(f"{ended.name} was cut short: its result is {ended.result}, and its command exited with {result.code}")
 
 
 def _release_patiently(client: Client, grant: Grant, result: RunResult, *, is_detached: bool) -> Grant:

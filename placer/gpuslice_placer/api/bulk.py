@@ -94,8 +94,7 @@ class BulkApi:
 
         def withdraw_group(group: Sequence[str], engine: Engine) -> list[Grant]:
             live = (made_by_attempt(engine.state, name, attempt) for name in group)
-            own = (grant for grant in live if grant and grant.attempt == attempt)
-            return [self._end(engine, owner, grant, reason) for grant in live if grant]
+            return [self._end(engine, owner, grant, "cancelled", reason) for grant in live if grant]
 
         withdrawn = []
         async for group in self._groups("names", names, _CHANGES_PER_GROUP):
