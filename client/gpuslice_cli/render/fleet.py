@@ -236,6 +236,8 @@ def draw_grants(grants: Sequence[Grant]) -> None:
     if any(grant.queue != "default" for grant in grants):
         columns["Queue"] = [grant.queue for grant in grants]
     columns["State"] = [_state_cell(grant) for grant in grants]
+    if any(grant.result for grant in grants):
+        columns["Result"] = [grant.result or "" for grant in grants]
     columns["Where, or why not"] = [_location_cell(grant) for grant in grants]
     draw_table(list(columns), list(zip(*columns.values(), strict=True)))
 

@@ -100,13 +100,26 @@ def describe_forecast(grant: Grant) -> str:
 
 
 def headline(grant: Grant, verb: str = "is") -> str:
-    """Return one sentence with the grant's name and state, and its exit code and reason if it has them."""
+    """Return one sentence with the grant's name and state, its exit code and reason, and a result that they hide."""
     line = f"{grant.name or 'The request'} {verb} {grant.state}"
     if grant.exit_code is not None:
         line += f", with exit code {grant.exit_code}"
     if grant.reason:
         line += f" ({grant.reason.code}): {grant.reason.message}"
+    if grant.result and grant.result != _evident_result(grant):
+        line += f" Its result is {grant.result}." if grant.reason else f"; its result is {grant.result}"
     return line
+
+
+def _evident_result(grant: Grant) -> str | None:
+    """Return the result that a reader takes from the grant's state, reason and exit code, and so need not be told."""
+    if grant.state == "refused":
+        return "failed"
+    if grant.reason:
+        return grant.reason.code
+    if grant.exit_code:
+        return "failed"
+    return "succeeded" if grant.started_at is not None else "cancelled"
 
 
 def print_grant(grant: Grant, *, as_json: bool, detailed: bool = False, verb: str = "is") -> None:
