@@ -232,7 +232,13 @@ def release(name: str, member: int | None, as_json: bool) -> None:
 
 @click.command("list")
 @click.option("--states", "--state", multiple=True, callback=options.items, help="Default: every live state.")
-@click.option("--results", "--result", multiple=True, callback=options.items, help="Only ended grants with this result, such as failed.")
+@click.option(
+    "--results",
+    "--result",
+    multiple=True,
+    callback=options.items,
+    help="Only ended grants with this result, such as failed.",
+)
 @click.option("--all", "-a", "include_ended", is_flag=True, help="Ended grants too.")
 @click.option("--user")
 @click.option("--host")

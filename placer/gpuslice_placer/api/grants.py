@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, list_limit
+from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, list_limit, result_named, stop_result
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
 from gpuslice_placer.api.paging import Parts, page_of_grants
@@ -14,8 +14,9 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.explain.messages import holders, why_placed
 from gpuslice_placer.engine.handlers import grants as handlers
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
+from gpuslice_placer.engine.lifecycle.results import with_exit_code
 from gpuslice_placer.engine.model.config import SchedulerConfig
-from gpuslice_placer.engine.model.records import Grant, replace
+from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.steps import OutOfSteps
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.history import EndedFilter
@@ -161,32 +162,31 @@ class GrantApi:
         timeout: float | None = None,
         attempt: str = "",
         exit_code: int | None = None,
+        result: str | None = None,
     ) -> Grant:
         """End a grant, or one member of it, and return the grant once that capacity is free.
 
-        With `attempt`, a grant that another call has made under this name is left alone.
+        With `attempt`, a grant that another call has made under this name is left alone. `result` says what has cut
+        the work short, if the caller knows.
         """
         if exit_code is not None and not (0 <= exit_code <= 255 and member is None):
             raise BadInput("exit_code: must be from 0 to 255, and is for the whole grant, not a member")
+        stopped_as = stop_result(result)
+        if stopped_as and member is not None:
+            raise BadInput("result: is for the whole grant, not a member")
         check_timeout(timeout)
-
-        def takes_exit_code(grant: Grant) -> bool:
-            """Only a grant that has started has an exit code, and the first one that is given stays."""
-            return exit_code is not None and grant.exit_code is None and grant.started_at is not None
 
         def release(engine: Engine, grant: Grant) -> Grant:
             if attempt and attempt != grant.attempt:
                 return grant
             caller.require_owner(grant, engine.config)
-            if takes_exit_code(grant):
-                grant = engine.lifecycle.put(replace(grant, exit_code=exit_code))
             if member is None:
-                changed = engine.lifecycle.end(grant, "released")
+                changed = engine.lifecycle.release(grant, exit_code, stopped_as)
                 detail = grant.name
             else:
                 changed = engine.lifecycle.finish_member(grant, member)
                 detail = f"{grant.name}: member {member}"
-            if changed is not grant:
+            if changed is not grant and not grant.ending:
                 self._writer.audit(caller, "release", grant.id, detail)
             return changed
 
@@ -197,10 +197,12 @@ class GrantApi:
             name = made.id
         grant = await self._apply_if_live(caller, name, release, is_ending, timeout)
         # Work that gpuslice stops exits after its grant has begun to drain, so the exit code may arrive after the
-        # grant has ended. The engine has forgotten the grant by then, so the code goes straight to the store.
-        if not grant.live and takes_exit_code(grant) and attempt in ("", grant.attempt):
+        # grant has ended. The engine has forgotten the grant by then, so the code goes straight to the store. The
+        # result does not wait for it, since a command that was stopped has not succeeded, whatever its code.
+        amended = with_exit_code(grant, exit_code)
+        if not grant.live and amended is not grant and attempt in ("", grant.attempt):
             caller.require_owner(grant, self._writer.engine.config)
-            grant = replace(grant, exit_code=exit_code)
+            grant = amended
             await self._writer.in_store(lambda store: store.amend(grant))
         return grant
 
@@ -224,6 +226,7 @@ class GrantApi:
         caller: Caller,
         *,
         states: Sequence[str] = (),
+        results: Sequence[str] = (),
         user: str | None = None,
         host: str | None = None,
         queue: str | None = None,
@@ -234,14 +237,17 @@ class GrantApi:
     ) -> Parts:
         """Return the live grants that match, oldest first, and then up to `limit` ended ones, newest first.
 
-        Without `states`, only live grants match. A queue includes its children. Pages divide only the ended
-        grants, so the first page has all the live ones.
+        Without `states`, only live grants match; with `results`, only ended ones do. A queue includes its children.
+        Pages divide only the ended grants, so the first page has all the live ones.
         """
         states = [state.lower() for state in states]
         for state in states:
             if state not in STATES:
                 raise BadInput(f"states: {state!r} is not one of {', '.join(STATES)}")
         page = page_of_grants(list_limit(limit), page_size, page_token)
+        wanted_results = {result_named("results", result) for result in results}
+        if wanted_results and not states:
+            states = list(STATES)
         ended_states = {state for state in states if state not in LIVE_STATES}
         wanted_tags = tags or {}
         if len(wanted_tags) > MAX_LABELS:
@@ -259,12 +265,12 @@ class GrantApi:
 
         async def parts() -> Parts:
             listed = set()  # A grant that has ended since it was listed as live is not listed again.
-            if not page_token:
+            if not page_token and not wanted_results:
                 async for view in self._live.grant_views(matches):
                     listed.add(view["id"])
                     yield {"grants": [view]}
             if ended_states:
-                wanted = EndedFilter(ended_states, user, queues, host, wanted_tags)
+                wanted = EndedFilter(ended_states, user, queues, host, wanted_tags, results=wanted_results or None)
                 stored = self._writer.reader.ended_grants(wanted, page.after)
                 ended = ((position, grant) async for position, grant in stored if grant.id not in listed)
                 async for part in page.parts(ended, lambda grant: {"grants": [self.view(grant)]}):

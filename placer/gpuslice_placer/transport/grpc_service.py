@@ -119,6 +119,7 @@ class PlacerService:
             timeout=_optional(message, "timeout_seconds"),
             attempt=message.attempt,
             exit_code=_optional(message, "exit_code"),
+            result=message.result,
         )
         return self._grant(grant)
 
@@ -149,8 +150,8 @@ class PlacerService:
         return await self._grant_list(await self._api.bulk.renew(caller, message.names))
 
     @_unary
-    async def ReleaseMany(self, message: pb.GrantRefs, caller: Caller) -> bytes:
-        return await self._grant_list(await self._api.bulk.release(caller, message.names))
+    async def ReleaseMany(self, message: pb.ReleaseManyRequest, caller: Caller) -> bytes:
+        return await self._grant_list(await self._api.bulk.release(caller, message.names, message.result))
 
     async def Withdraw(self, message: pb.WithdrawRequest, context: Context) -> bytes:
         """Unlike `_unary`, this passes a token that has been revoked or has expired on to the use case."""
@@ -173,6 +174,7 @@ class PlacerService:
         parts = await self._api.grants.search(
             caller,
             states=message.states,
+            results=message.results,
             user=message.user or None,
             host=message.host or None,
             queue=message.queue or None,

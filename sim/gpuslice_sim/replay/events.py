@@ -13,7 +13,7 @@ from gpuslice_shared.spec.service import Figure, Replicas, Scale
 _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "acquire": ("requests", ("dry_run",)),
     "capacity": ("request", ()),
-    "release": ("name", ("member",)),
+    "release": ("name", ("member", "exit_code")),
     "renew": ("name", ()),
     "checkpointed": ("name", ()),
     "update": ("name", ("time_limit", "priority", "memory")),
@@ -45,6 +45,7 @@ class Event(InputModel):
     name: Name | None = None  # The name of a grant.
     host: Name | None = None
     member: Annotated[int, Field(ge=0, lt=MAX_MEMBERS)] | None = None
+    exit_code: Annotated[int, Field(ge=0, le=255)] | None = None
     dry_run: bool | None = None
     time_limit: Duration | None = None
     priority: Priority | None = None
@@ -75,6 +76,8 @@ class Event(InputModel):
             raise KeyProblem(required, f"is required for {self.op}")
         if self.op == "use" and self.memory is None:
             raise KeyProblem("memory", "is required for use")
+        if self.exit_code is not None and self.member is not None:
+            raise KeyProblem("exit_code", "is for the whole grant, not a member")
         unexpected = self.model_fields_set - {"op", "at", required, *optional}
         if unexpected:
             raise KeyProblem(min(unexpected), f"does not go with {self.op}")

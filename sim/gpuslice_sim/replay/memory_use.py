@@ -3,7 +3,7 @@
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.explain.messages import holders
 from gpuslice_placer.engine.handlers import resize
-from gpuslice_placer.engine.model.records import Grant, Reason, Slot
+from gpuslice_placer.engine.model.records import Grant, Reason, Slot, replace
 
 
 def apply(engine: Engine, grant: Grant, mib: int, member: int | None) -> Grant:
@@ -13,7 +13,10 @@ def apply(engine: Engine, grant: Grant, mib: int, member: int | None) -> Grant:
             continue
         if obstacle := _grow(engine, slot, mib):
             message = f"The slot holds {mib:,} MiB on a device, and cannot grow that far: {obstacle}."
-            told = engine.lifecycle.notify(engine.state.grants[grant.id], slot.host, "overrun", message)
+            stopped = engine.lifecycle.put_slot(
+                replace(engine.state.hosts[slot.host].slots[slot.id], out_of_memory=True)
+            )
+            told = engine.lifecycle.notify(stopped, slot.host, "overrun", message)
             return engine.lifecycle.end(told, "failed", Reason("failed", message))
     return engine.state.grants[grant.id]
 

@@ -171,7 +171,7 @@ class Replay:
             return [engine.lifecycle.note_saved(grant, engine.now)]
         if event.member is not None:
             return [engine.lifecycle.finish_member(grant, event.member)]
-        return [engine.lifecycle.end(grant, "released")]
+        return [engine.lifecycle.release(grant, event.exit_code)]
 
     def _apply_to_fleet(self, event: Event) -> None:
         """Apply the event if it is `capacity`, `queues`, `defrag`, `whatif` or about a host."""

@@ -1,11 +1,9 @@
 """Results as users meet them: in `wait`, `run`, `list` and the Python client."""
 
-import sys
-
 import pytest
 
 from gpuslice import BadInput
-from testkit.cluster import GPUSLICE
+from testkit.cluster import BURN, GPUSLICE
 from testkit.waiting import until
 
 SMALL = "--memory", "1GiB"
@@ -37,8 +35,7 @@ def test_a_foreground_run_exits_as_its_command_did_and_says_that_it_was_cut_shor
 
 
 def test_a_command_that_the_memory_watch_stops_is_out_of_memory(cluster):
-    burn = sys.executable, "-m", "gpuslice_sim.burn", "--memory", "4GiB"
-    run = cluster.spawn(*GPUSLICE, "run", "--name", "big", *SMALL, "--isolation", "timeslice", "--", *burn)
+    run = cluster.spawn(*GPUSLICE, "run", "--name", "big", *SMALL, "--isolation", "timeslice", "--", *BURN, "4GiB")
     assert "its result is out_of_memory" in run.communicate(timeout=30)[1]
 
 

@@ -20,7 +20,7 @@ from gpuslice_placer.store import backup
 from gpuslice_placer.store.history import NEWEST_GRANT, EndedFilter
 from gpuslice_placer.transport.grpc_encoding import encode, encode_reversed
 from gpuslice_shared.base.errors import BadInput, Error
-from gpuslice_shared.base.states import STATES
+from gpuslice_shared.base.states import RESULTS, STATES
 from gpuslice_shared.spec.request import Request
 from gpuslice_shared.v1 import placer_pb2 as pb
 from tests.compatibility.release import restore_database
@@ -235,6 +235,9 @@ def test_a_backup_of_revision_5_with_damaged_rows_restores_and_is_searched(locat
         for grant in sound:
             host = grant.slots[-1].host if grant.slots else None
             assert grant.id in ids(queues=[grant.request.queue], host=host, tags=grant.request.tags)
+        for result in RESULTS:
+            assert ids(results=[result]) == [grant.id for grant in sound if grant.result == result]
+        assert {grant.result for grant in sound} > {"succeeded"} and all(grant.result for grant in sound)
 
 
 def test_the_migration_survives_what_only_sqlite_can_hold(tmp_path):
@@ -252,7 +255,7 @@ def test_postgresql_migrates_its_own_ended_grants(server):
     with location.store() as store:
         store.commit(storing(grants))
     location.sql("""
-        ALTER TABLE grants DROP queue, DROP search_terms;
+        ALTER TABLE grants DROP queue, DROP search_terms, DROP result;
         ALTER TABLE runs DROP saved_gpu_seconds;
         ALTER INDEX ix_grants_name_created_at RENAME TO ix_grants_name;
         ALTER INDEX ix_grants_ended_at_id RENAME TO ix_grants_ended_at;
