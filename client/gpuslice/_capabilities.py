@@ -8,7 +8,14 @@ from collections.abc import Iterable
 
 from google.protobuf.message import Message
 
-from gpuslice_shared.release import TAKES_AFTER, TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE, TAKES_RESULTS
+from gpuslice_shared.release import (
+    TAKES_AFTER,
+    TAKES_GRACE,
+    TAKES_MAX_RUNNING,
+    TAKES_NOTIFY,
+    TAKES_RESIZE,
+    TAKES_RESULTS,
+)
 from gpuslice_shared.v1 import placer_pb2 as pb
 
 
@@ -23,6 +30,8 @@ def needed_by(message: Message) -> dict[str, str]:
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}
         if request.HasField("grace"):
             needed["grace"] = TAKES_GRACE
+        if request.HasField("max_running"):
+            needed["max_running"] = TAKES_MAX_RUNNING
         if request.notify:
             needed["notify"] = TAKES_NOTIFY
         if request.HasField("max_memory") or any(role.HasField("max_memory") for role in request.roles.values()):

@@ -555,3 +555,19 @@ class Overview:
     waiting: tuple[Grant, ...]
     services: tuple[Service, ...]
     plan: Plan | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """A user's grants that have the same tag `sweep`. It begins with the first, and ends when none of them is live."""
+
+    id: str
+    name: str
+    user: str
+    max_running: int | None
+    jobs: int
+    states: dict[str, int]  # The number of its live jobs, by state.
+    results: dict[str, int]  # The number of its ended jobs, by result.
+    next_job: str | None  # The id of the pending job that is to start next.
+    created_at: float
+    ended_at: float | None

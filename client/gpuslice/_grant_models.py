@@ -52,6 +52,7 @@ class RequestFields(RoleFields, total=False):
     grace: str | timedelta | None
     earliest: str | float | datetime | None
     deadline: str | float | datetime | None
+    max_running: int | None
     after: Sequence[str] | None
     after_any: Sequence[str] | None
     notify: str | Sequence[str] | None

@@ -75,6 +75,7 @@ _REQUEST_OPTIONS = [
     _repeatable("--after", metavar="NAME", help="Start only once this grant, or all of this sweep, has succeeded."),
     _repeatable("--after-any", metavar="NAME", help="Start only once it has ended, in whatever way."),
     _repeatable("--notify", metavar="EVENTS", help="Have the placer tell you of its start, end or fail."),
+    click.option("--max-running", type=int, metavar="N", help="The most jobs of a sweep that may run at once."),
     tags,
 ]
 

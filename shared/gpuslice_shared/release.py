@@ -11,3 +11,4 @@ TAKES_RESIZE = "resize"  # A request's `max_memory`, and an update's `memory`.
 TAKES_NOTIFY = "notify"  # A request's `notify`.
 TAKES_AFTER = "after"  # A request's `after` and `after_any`.
 TAKES_RESULTS = "results"  # A listing's `results`.
+TAKES_MAX_RUNNING = "max_running"  # A request's `max_running`.

@@ -19,7 +19,15 @@ from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput, Blocked, Unavailable
 from gpuslice_shared.base.units import format_duration
 from gpuslice_shared.protocol.messages import Id, Pin
-from gpuslice_shared.release import RELEASE, TAKES_AFTER, TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE, TAKES_RESULTS
+from gpuslice_shared.release import (
+    RELEASE,
+    TAKES_AFTER,
+    TAKES_GRACE,
+    TAKES_MAX_RUNNING,
+    TAKES_NOTIFY,
+    TAKES_RESIZE,
+    TAKES_RESULTS,
+)
 from gpuslice_shared.spec.fields import InputModel
 
 RESET_TIMEOUT_S = 120.0
@@ -216,7 +224,7 @@ class HostApi:
         await writer.wait_stored_or_undone()
         facts = {"version": RELEASE, "cluster_id": writer.cluster_id, "term": writer.term, "time": time.time()}
         problems = [f"host {name} {words}" for name, words in self._link.version_problems.items()]
-        capabilities = [TAKES_AFTER, TAKES_GRACE, TAKES_NOTIFY, TAKES_RESIZE, TAKES_RESULTS]
+        capabilities = [TAKES_AFTER, TAKES_GRACE, TAKES_MAX_RUNNING, TAKES_NOTIFY, TAKES_RESIZE, TAKES_RESULTS]
         return facts | {"user": caller.user, "role": caller.role, "problems": problems, "capabilities": capabilities}
 
     async def _view(self, name: str) -> View:

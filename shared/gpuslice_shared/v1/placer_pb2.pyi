@@ -121,6 +121,7 @@ class Request(_message.Message):
     NOTIFY_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     AFTER_ANY_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     memory: _builtins.str
     """A size with its unit, such as "10GiB"."""
@@ -154,6 +155,8 @@ class Request(_message.Message):
     """A duration: the time from SIGTERM to SIGKILL."""
     max_memory: _builtins.str
     """A size up to which each time-slice share may grow with its use."""
+    max_running: _builtins.int
+    """The most jobs of its sweep, which the tag `sweep` names, that may run at once."""
     @_builtins.property
     def tags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -212,10 +215,11 @@ class Request(_message.Message):
         notify: _abc.Iterable[_builtins.str] | None = ...,
         after: _abc.Iterable[_builtins.str] | None = ...,
         after_any: _abc.Iterable[_builtins.str] | None = ...,
+        max_running: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "separate", b"separate", "spread", b"spread", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_max_running", b"_max_running", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "max_memory", b"max_memory", "max_running", b"max_running", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "separate", b"separate", "spread", b"spread", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "after", b"after", "after_any", b"after_any", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_max_running", b"_max_running", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "after", b"after", "after_any", b"after_any", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "max_running", b"max_running", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__class: _TypeAlias = _typing.Literal["class"]  # noqa: Y015
     _WhichOneofArgType__class: _TypeAlias = _typing.Literal["_class", b"_class"]  # noqa: Y015
@@ -241,6 +245,8 @@ class Request(_message.Message):
     _WhichOneofArgType__link: _TypeAlias = _typing.Literal["_link", b"_link"]  # noqa: Y015
     _WhichOneofReturnType__max_memory: _TypeAlias = _typing.Literal["max_memory"]  # noqa: Y015
     _WhichOneofArgType__max_memory: _TypeAlias = _typing.Literal["_max_memory", b"_max_memory"]  # noqa: Y015
+    _WhichOneofReturnType__max_running: _TypeAlias = _typing.Literal["max_running"]  # noqa: Y015
+    _WhichOneofArgType__max_running: _TypeAlias = _typing.Literal["_max_running", b"_max_running"]  # noqa: Y015
     _WhichOneofReturnType__members: _TypeAlias = _typing.Literal["members"]  # noqa: Y015
     _WhichOneofArgType__members: _TypeAlias = _typing.Literal["_members", b"_members"]  # noqa: Y015
     _WhichOneofReturnType__memory: _TypeAlias = _typing.Literal["memory"]  # noqa: Y015
@@ -297,6 +303,8 @@ class Request(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__link) -> _WhichOneofReturnType__link | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_memory) -> _WhichOneofReturnType__max_memory | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_running) -> _WhichOneofReturnType__max_running | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__members) -> _WhichOneofReturnType__members | None: ...
     @_typing.overload
@@ -1714,6 +1722,218 @@ class UpdateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
 
 Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
+
+@_typing.final
+class Sweep(_message.Message):
+    """A user's grants that have the same tag `sweep`. It begins with the first, and ends when none of them is live."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ResultsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    NEXT_JOB_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    ENDED_AT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    name: _builtins.str
+    user: _builtins.str
+    max_running: _builtins.int
+    """The most jobs that may hold slots at once."""
+    jobs: _builtins.int
+    """The number of its jobs, live or ended."""
+    next_job: _builtins.str
+    """The id of the pending job that is to start next."""
+    created_at: _builtins.float
+    ended_at: _builtins.float
+    @_builtins.property
+    def states(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The number of its live jobs, by state."""
+
+    @_builtins.property
+    def results(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The number of its ended jobs, by result."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        max_running: _builtins.int | None = ...,
+        jobs: _builtins.int = ...,
+        states: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        results: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        next_job: _builtins.str | None = ...,
+        created_at: _builtins.float = ...,
+        ended_at: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_max_running", b"_max_running", "_next_job", b"_next_job", "ended_at", b"ended_at", "max_running", b"max_running", "next_job", b"next_job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_max_running", b"_max_running", "_next_job", b"_next_job", "created_at", b"created_at", "ended_at", b"ended_at", "id", b"id", "jobs", b"jobs", "max_running", b"max_running", "name", b"name", "next_job", b"next_job", "results", b"results", "states", b"states", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
+    _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
+    _WhichOneofReturnType__max_running: _TypeAlias = _typing.Literal["max_running"]  # noqa: Y015
+    _WhichOneofArgType__max_running: _TypeAlias = _typing.Literal["_max_running", b"_max_running"]  # noqa: Y015
+    _WhichOneofReturnType__next_job: _TypeAlias = _typing.Literal["next_job"]  # noqa: Y015
+    _WhichOneofArgType__next_job: _TypeAlias = _typing.Literal["_next_job", b"_next_job"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_at) -> _WhichOneofReturnType__ended_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_running) -> _WhichOneofReturnType__max_running | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__next_job) -> _WhichOneofReturnType__next_job | None: ...
+
+Global___Sweep: _TypeAlias = Sweep  # noqa: Y015
+
+@_typing.final
+class SweepRef(_message.Message):
+    """A sweep's name or id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepRef: _TypeAlias = SweepRef  # noqa: Y015
+
+@_typing.final
+class ListSweepsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENDED_SINCE_FIELD_NUMBER: _builtins.int
+    ended_since: _builtins.float
+    """Adds the sweeps that ended at this time or later, up to the last 1,000."""
+    def __init__(
+        self,
+        *,
+        ended_since: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_since", b"_ended_since", "ended_since", b"ended_since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_since", b"_ended_since", "ended_since", b"ended_since"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ended_since: _TypeAlias = _typing.Literal["ended_since"]  # noqa: Y015
+    _WhichOneofArgType__ended_since: _TypeAlias = _typing.Literal["_ended_since", b"_ended_since"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_since) -> _WhichOneofReturnType__ended_since | None: ...
+
+Global___ListSweepsRequest: _TypeAlias = ListSweepsRequest  # noqa: Y015
+
+@_typing.final
+class SweepList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SWEEPS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sweeps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sweep]: ...
+    def __init__(
+        self,
+        *,
+        sweeps: _abc.Iterable[Global___Sweep] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sweeps", b"sweeps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SweepList: _TypeAlias = SweepList  # noqa: Y015
+
+@_typing.final
+class UpdateSweepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    max_running: _builtins.int
+    """0 lifts the cap. Jobs that run go on, even if they are then too many."""
+    time_limit: _builtins.str
+    """This and the next are given to each live job."""
+    priority: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        max_running: _builtins.int | None = ...,
+        time_limit: _builtins.str | None = ...,
+        priority: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "_priority", b"_priority", "_time_limit", b"_time_limit", "max_running", b"max_running", "priority", b"priority", "time_limit", b"time_limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_running", b"_max_running", "_priority", b"_priority", "_time_limit", b"_time_limit", "max_running", b"max_running", "name", b"name", "priority", b"priority", "time_limit", b"time_limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_running: _TypeAlias = _typing.Literal["max_running"]  # noqa: Y015
+    _WhichOneofArgType__max_running: _TypeAlias = _typing.Literal["_max_running", b"_max_running"]  # noqa: Y015
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__time_limit: _TypeAlias = _typing.Literal["time_limit"]  # noqa: Y015
+    _WhichOneofArgType__time_limit: _TypeAlias = _typing.Literal["_time_limit", b"_time_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_running) -> _WhichOneofReturnType__max_running | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit) -> _WhichOneofReturnType__time_limit | None: ...
+
+Global___UpdateSweepRequest: _TypeAlias = UpdateSweepRequest  # noqa: Y015
 
 @_typing.final
 class ListRequest(_message.Message):
