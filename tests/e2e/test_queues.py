@@ -109,7 +109,7 @@ def test_every_read_gives_a_waiter_its_place_and_expected_start(cluster):
     for command in ("list", "status"):
         assert "number 2 in line" in cluster.cli(command).stdout
     told = cluster.cli("run", "--detach", "--queue", "vision", "--gpus", "2", "--", "true").stderr
-    assert "it is number 3 in line, expected to start at" in told
+    assert "It is number 3 in line, expected to start at" in told
 
 
 def test_explain_gives_the_expected_start(cluster):
