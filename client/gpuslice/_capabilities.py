@@ -15,6 +15,7 @@ from gpuslice_shared.release import (
     TAKES_NOTIFY,
     TAKES_RESIZE,
     TAKES_RESULTS,
+    TAKES_RETRIES,
 )
 from gpuslice_shared.v1 import placer_pb2 as pb
 
@@ -30,6 +31,8 @@ def needed_by(message: Message) -> dict[str, str]:
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}
         if request.HasField("grace"):
             needed["grace"] = TAKES_GRACE
+        if request.retries:
+            needed["retries"] = TAKES_RETRIES
         if request.HasField("max_running"):
             needed["max_running"] = TAKES_MAX_RUNNING
         if request.notify:

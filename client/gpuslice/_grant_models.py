@@ -46,6 +46,8 @@ class RequestFields(RoleFields, total=False):
     priority: int | None
     preemptible: bool | None
     requeue: bool | None
+    retries: int | None
+    retry_on: str | Sequence[str] | None
     wait: bool | None
     time_limit: str | timedelta | None
     ttl: str | timedelta | None
@@ -146,6 +148,9 @@ class Grant:
     deadline: float | None = None
     grace_seconds: float | None = None
     checkpointed_at: float | None = None
+    attempts: int = 0  # How many attempts at its work have started.
+    retries: int = 0
+    retrying: bool = False  # Its last attempt has gone wrong, and the next has yet to start.
     place_in_line: int | None = field(default=None, compare=False)  # Not compared, since only reads give it.
     # The fields that it was submitted with, as `submit` takes them. A placer of release 0.3.0 gives None.
     request: dict[str, Any] | None = None

@@ -12,3 +12,4 @@ TAKES_NOTIFY = "notify"  # A request's `notify`.
 TAKES_AFTER = "after"  # A request's `after` and `after_any`.
 TAKES_RESULTS = "results"  # A listing's `results`.
 TAKES_MAX_RUNNING = "max_running"  # A request's `max_running`.
+TAKES_RETRIES = "retries"  # A request's `retries` and `retry_on`.

@@ -27,6 +27,7 @@ from gpuslice_shared.release import (
     TAKES_NOTIFY,
     TAKES_RESIZE,
     TAKES_RESULTS,
+    TAKES_RETRIES,
 )
 from gpuslice_shared.spec.fields import InputModel
 
@@ -224,7 +225,15 @@ class HostApi:
         await writer.wait_stored_or_undone()
         facts = {"version": RELEASE, "cluster_id": writer.cluster_id, "term": writer.term, "time": time.time()}
         problems = [f"host {name} {words}" for name, words in self._link.version_problems.items()]
-        capabilities = [TAKES_AFTER, TAKES_GRACE, TAKES_MAX_RUNNING, TAKES_NOTIFY, TAKES_RESIZE, TAKES_RESULTS]
+        capabilities = [
+            TAKES_AFTER,
+            TAKES_GRACE,
+            TAKES_MAX_RUNNING,
+            TAKES_NOTIFY,
+            TAKES_RESIZE,
+            TAKES_RETRIES,
+            TAKES_RESULTS,
+        ]
         return facts | {"user": caller.user, "role": caller.role, "problems": problems, "capabilities": capabilities}
 
     async def _view(self, name: str) -> View:

@@ -32,6 +32,8 @@ from gpuslice_shared.spec.precision import Capability
 
 Link = Literal["any", "numa", "nvlink"]
 Occasion = Literal["start", "end", "fail"]  # What a request may ask to be notified of.
+Retriable = Literal["failed", "out_of_memory", "lost", "timed_out", "preempted", "drained"]
+MAX_RETRIES = 1000
 MAX_MEMBERS = 4096
 MAX_BATCH = 4096
 MAX_RUNNING = 10**6
@@ -110,6 +112,8 @@ class Request(Role):
     priority: Priority = 50
     preemptible: bool = False
     requeue: bool = False
+    retries: Annotated[int, Field(ge=0, le=MAX_RETRIES)] = 0
+    retry_on: Annotated[Many[Annotated[Retriable, AnyCase]], Field(max_length=16)] = ()
     wait: bool = False
     time_limit: Duration | None = None
     ttl: Duration | None = None
@@ -131,6 +135,8 @@ class Request(Role):
             raise KeyProblem("members", "cannot be given with roles; give each role its own")
         if self.spread and self.spread == self.together:
             raise KeyProblem("together", f"cannot be {self.together}, since spread is too")
+        if self.retry_on and "retries" not in self.model_fields_set:
+            raise KeyProblem("retry_on", "needs retries, which says how often")
         self._check()
         if not self.roles:
             self._check_max_memory()
@@ -174,6 +180,7 @@ class Request(Role):
             return dict(request) | {
                 "models": set(map(words, request.models)),
                 "hosts": set(request.hosts),
+                "retry_on": set(request.retry_on),
                 "after": set(request.after),
                 "after_any": set(request.after_any),
                 "notify": set(request.notify),

@@ -39,6 +39,7 @@ _NOT_FOR_REPLICAS = {
     "max_running": "does not apply",
     "members": "is set by pipeline_parallel; for the count of replicas, see scaling",
     "notify": "does not apply",
+    **dict.fromkeys(("retries", "retry_on"), "does not apply, since a replica that fails is replaced"),
     **dict.fromkeys(
         ("name", "roles", "wait", "requeue", "ttl", "time_limit", "earliest", "deadline"), "does not apply"
     ),

@@ -122,6 +122,8 @@ class Request(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     AFTER_ANY_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    RETRY_ON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     memory: _builtins.str
     """A size with its unit, such as "10GiB"."""
@@ -157,6 +159,8 @@ class Request(_message.Message):
     """A size up to which each time-slice share may grow with its use."""
     max_running: _builtins.int
     """The most jobs of its sweep, which the tag `sweep` names, that may run at once."""
+    retries: _builtins.int
+    """How often its work may be run again after an attempt has gone wrong."""
     @_builtins.property
     def tags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -177,6 +181,10 @@ class Request(_message.Message):
 
     @_builtins.property
     def after_any(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def retry_on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The results that are retried beside failed, out_of_memory and lost."""
+
     def __init__(
         self,
         *,
@@ -216,10 +224,12 @@ class Request(_message.Message):
         after: _abc.Iterable[_builtins.str] | None = ...,
         after_any: _abc.Iterable[_builtins.str] | None = ...,
         max_running: _builtins.int | None = ...,
+        retries: _builtins.int | None = ...,
+        retry_on: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_max_running", b"_max_running", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "max_memory", b"max_memory", "max_running", b"max_running", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "separate", b"separate", "spread", b"spread", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_max_running", b"_max_running", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_retries", b"_retries", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "isolation", b"isolation", "link", b"link", "max_memory", b"max_memory", "max_running", b"max_running", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "retries", b"retries", "separate", b"separate", "spread", b"spread", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_max_running", b"_max_running", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "after", b"after", "after_any", b"after_any", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "max_running", b"max_running", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_class", b"_class", "_compute", b"_compute", "_cpus", b"_cpus", "_deadline", b"_deadline", "_earliest", b"_earliest", "_fraction", b"_fraction", "_gpus", b"_gpus", "_grace", b"_grace", "_host_memory", b"_host_memory", "_isolation", b"_isolation", "_link", b"_link", "_max_memory", b"_max_memory", "_max_running", b"_max_running", "_members", b"_members", "_memory", b"_memory", "_mig_profile", b"_mig_profile", "_min_compute_capability", b"_min_compute_capability", "_name", b"_name", "_preemptible", b"_preemptible", "_priority", b"_priority", "_queue", b"_queue", "_requeue", b"_requeue", "_retries", b"_retries", "_separate", b"_separate", "_spread", b"_spread", "_time_limit", b"_time_limit", "_together", b"_together", "_ttl", b"_ttl", "_user", b"_user", "_wait", b"_wait", "after", b"after", "after_any", b"after_any", "class", b"class", "compute", b"compute", "cpus", b"cpus", "deadline", b"deadline", "earliest", b"earliest", "fraction", b"fraction", "gpus", b"gpus", "grace", b"grace", "host_memory", b"host_memory", "hosts", b"hosts", "isolation", b"isolation", "labels", b"labels", "link", b"link", "max_memory", b"max_memory", "max_running", b"max_running", "members", b"members", "memory", b"memory", "mig_profile", b"mig_profile", "min_compute_capability", b"min_compute_capability", "models", b"models", "name", b"name", "notify", b"notify", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "retries", b"retries", "retry_on", b"retry_on", "roles", b"roles", "separate", b"separate", "spread", b"spread", "tags", b"tags", "time_limit", b"time_limit", "together", b"together", "ttl", b"ttl", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__class: _TypeAlias = _typing.Literal["class"]  # noqa: Y015
     _WhichOneofArgType__class: _TypeAlias = _typing.Literal["_class", b"_class"]  # noqa: Y015
@@ -265,6 +275,8 @@ class Request(_message.Message):
     _WhichOneofArgType__queue: _TypeAlias = _typing.Literal["_queue", b"_queue"]  # noqa: Y015
     _WhichOneofReturnType__requeue: _TypeAlias = _typing.Literal["requeue"]  # noqa: Y015
     _WhichOneofArgType__requeue: _TypeAlias = _typing.Literal["_requeue", b"_requeue"]  # noqa: Y015
+    _WhichOneofReturnType__retries: _TypeAlias = _typing.Literal["retries"]  # noqa: Y015
+    _WhichOneofArgType__retries: _TypeAlias = _typing.Literal["_retries", b"_retries"]  # noqa: Y015
     _WhichOneofReturnType__separate: _TypeAlias = _typing.Literal["separate"]  # noqa: Y015
     _WhichOneofArgType__separate: _TypeAlias = _typing.Literal["_separate", b"_separate"]  # noqa: Y015
     _WhichOneofReturnType__spread: _TypeAlias = _typing.Literal["spread"]  # noqa: Y015
@@ -323,6 +335,8 @@ class Request(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__queue) -> _WhichOneofReturnType__queue | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__requeue) -> _WhichOneofReturnType__requeue | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retries) -> _WhichOneofReturnType__retries | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__separate) -> _WhichOneofReturnType__separate | None: ...
     @_typing.overload
@@ -532,6 +546,9 @@ class Grant(_message.Message):
     PLACE_IN_LINE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    RETRYING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """It is empty in a dry run."""
     name: _builtins.str
@@ -564,6 +581,12 @@ class Grant(_message.Message):
     """A pending grant's place among all waiters, from 1. Get, Explain, List and Status give it; other calls do not."""
     result: _builtins.str
     """Once it has ended: succeeded, failed, out_of_memory, timed_out, cancelled, preempted, drained or lost."""
+    attempts: _builtins.int
+    """How many attempts at its work have started. A requeue after a preemption is not a new one."""
+    retries: _builtins.int
+    """How many attempts it may have after the first."""
+    retrying: _builtins.bool
+    """Its last attempt has gone wrong, and the next has yet to start."""
     @_builtins.property
     def reason(self) -> Global___Reason: ...
     @_builtins.property
@@ -616,10 +639,13 @@ class Grant(_message.Message):
         place_in_line: _builtins.int | None = ...,
         result: _builtins.str | None = ...,
         request: Global___Request | None = ...,
+        attempts: _builtins.int = ...,
+        retries: _builtins.int = ...,
+        retrying: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpointed_at: _TypeAlias = _typing.Literal["checkpointed_at"]  # noqa: Y015
     _WhichOneofArgType__checkpointed_at: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at"]  # noqa: Y015
@@ -1638,6 +1664,7 @@ class ReleaseRequest(_message.Message):
     MEMBER_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    ATTEMPT_NUMBER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     timeout_seconds: _builtins.float
     """After this time, the grant is returned even if it is still draining."""
@@ -1649,6 +1676,8 @@ class ReleaseRequest(_message.Message):
     """The work's exit code, from 0 to 255. The first is kept, even if the grant has ended."""
     result: _builtins.str
     """`cancelled` or `out_of_memory`, if the caller knows that the work ended so. Otherwise the exit code decides."""
+    attempt_number: _builtins.int
+    """The grant's `attempts` when the work began. If that attempt is over, nothing is done."""
     def __init__(
         self,
         *,
@@ -1658,11 +1687,14 @@ class ReleaseRequest(_message.Message):
         member: _builtins.int | None = ...,
         exit_code: _builtins.int | None = ...,
         result: _builtins.str | None = ...,
+        attempt_number: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_member", b"_member", "_result", b"_result", "_timeout_seconds", b"_timeout_seconds", "exit_code", b"exit_code", "member", b"member", "result", b"result", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt_number", b"_attempt_number", "_exit_code", b"_exit_code", "_member", b"_member", "_result", b"_result", "_timeout_seconds", b"_timeout_seconds", "attempt_number", b"attempt_number", "exit_code", b"exit_code", "member", b"member", "result", b"result", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_member", b"_member", "_result", b"_result", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "exit_code", b"exit_code", "member", b"member", "name", b"name", "result", b"result", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt_number", b"_attempt_number", "_exit_code", b"_exit_code", "_member", b"_member", "_result", b"_result", "_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "attempt_number", b"attempt_number", "exit_code", b"exit_code", "member", b"member", "name", b"name", "result", b"result", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attempt_number: _TypeAlias = _typing.Literal["attempt_number"]  # noqa: Y015
+    _WhichOneofArgType__attempt_number: _TypeAlias = _typing.Literal["_attempt_number", b"_attempt_number"]  # noqa: Y015
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     _WhichOneofReturnType__member: _TypeAlias = _typing.Literal["member"]  # noqa: Y015
@@ -1671,6 +1703,8 @@ class ReleaseRequest(_message.Message):
     _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt_number) -> _WhichOneofReturnType__attempt_number | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
     @_typing.overload
