@@ -44,13 +44,13 @@ name_argument = click.argument("name", shell_complete=_complete_name)
 
 def announce_wait(client: Client, grant: Grant) -> None:
     """Tell the user that the grant is pending, why, and when it may start."""
+    line = f"{grant.name} waits"
     if grant.reason:
-        say(f"{grant.name} waits ({grant.reason.code}): {grant.reason.message}")
-    else:
-        say(f"{grant.name} waits")
+        line += f" ({grant.reason.code}): {grant.reason.message}"
     with suppress(Error):  # The answer to a request has no forecast, so that making one delays no request.
         if forecast := describe_forecast(client.get(grant.id)):
-            say(f"it is {forecast}")
+            line += f" It is {forecast}." if grant.reason else f"; it is {forecast}"
+    say(line)
 
 
 def load_request(path: Path | None, flags: dict[str, Any], *, allow_batch: bool = False) -> Any:
