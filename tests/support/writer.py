@@ -59,9 +59,9 @@ async def opened(location, with_host=True):
         await asyncio.wait([task])
 
 
-def acquire(writer, name, **fields):
+def acquire(writer, name, user="ann", **fields):
     return writer.apply_durably(
-        lambda engine: engine.acquire([Submission(Request.parse({"name": name, **fields}), "ann")])[0]
+        lambda engine: engine.acquire([Submission(Request.parse({"name": name, **fields}), user)])[0]
     )
 
 

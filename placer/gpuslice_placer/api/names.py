@@ -15,9 +15,10 @@ from collections.abc import Sequence
 from gpuslice_placer.engine.cluster.names import MAX_LISTED, only_one
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.records import Grant
+from gpuslice_placer.engine.model.sweep import Sweep, SweepKey
 from gpuslice_placer.store.history import Namesakes
 from gpuslice_placer.writer.writer import Writer
-from gpuslice_shared.base.errors import NotFound
+from gpuslice_shared.base.errors import Conflict, NotFound
 
 
 def own_live(state: State, user: str, name: str) -> Grant | None:
@@ -61,6 +62,28 @@ class NameResolver:
             for (name, others_live), namesakes in zip(open_names.items(), stored, strict=True):
                 found[name] = _choose(user, name, others_live, namesakes)
         return [found[name] for name in names]
+
+    async def resolve_sweep(self, user: str, name: str) -> Sweep:
+        """Return the sweep that a name or id means, by steps 1, 2, 4 and 5. Raise as `resolve` does."""
+
+        def own_live_sweep(state: State) -> Sweep | None:
+            return state.sweeps.get(name) or state.sweep_names.get(SweepKey(user, name))
+
+        if own := await self._writer.apply_durably(lambda engine: own_live_sweep(engine.state)):
+            return own
+        ended = [sweep for sweep in await self._writer.reader.sweeps_named(user, name) if not sweep.live]
+        if ended and ended[0].user == user:
+            return ended[0]
+        live = await self._writer.apply_durably(
+            lambda engine: [sweep for sweep in engine.state.sweeps.values() if sweep.name == name]
+        )
+        newest_by_user = {sweep.user: sweep for sweep in reversed(live or ended)}
+        if not newest_by_user:
+            raise NotFound(f"name: no sweep is named {name!r}")
+        if len(newest_by_user) > 1:
+            ids = [f"{sweep.id} ({owner})" for owner, sweep in sorted(newest_by_user.items())[:MAX_LISTED]]
+            raise Conflict(f"name: several users have a sweep named {name!r}; give its id: {', '.join(ids)}")
+        return next(iter(newest_by_user.values()))
 
 
 def _choose(user: str, name: str, others_live: list[Grant], stored: Namesakes) -> Grant | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,14 +10,17 @@ import sqlalchemy as sa
 
 from gpuslice_placer.engine.lifecycle.results import with_result
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Run
+from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.store.database import Database
+from gpuslice_placer.store.kinds import SWEEP
 from gpuslice_placer.store.rows import GRANT, search_terms, submitter_term, without_nul
-from gpuslice_placer.store.schema import audit, grants, runs
+from gpuslice_placer.store.schema import audit, grants, runs, sweeps
 from gpuslice_shared.base.errors import Error
 
 # One step of a scan examines at most so many rows, and returns at most so many.
 _EXAMINED_ROWS = 5000
 _RETURNED_ROWS = 250
+_MAX_SWEEPS = 1000  # The most that one query of sweeps returns.
 
 # A row's place in a scan, which runs from the newest row to the oldest.
 GrantPosition = tuple[float, str]  # `ended_at` and `id`.
@@ -95,6 +99,26 @@ class History:
                 else:
                     others = db.execute(_NEWEST_OF_EACH_USER, {"key": key, "count": max_others}).all()
                     found.append(Namesakes(None, [parse_grant(*row) for row in others]))
+        return found
+
+    def sweeps_named(self, user: str, name_or_id: str) -> list[Sweep]:
+        """Return the sweeps with this name or id, the user's own first and then the newest first. Not all may come."""
+        key = without_nul(name_or_id)
+        query = sa.select(sweeps.c.record).where(sa.or_(sweeps.c.id == key, sweeps.c.name == key))
+        return self._sweeps(query.order_by(sweeps.c.user != without_nul(user), sweeps.c.created_at.desc()))
+
+    def sweeps_ended_since(self, since: float) -> list[Sweep]:
+        """Return the sweeps that ended at that time or later, or the last of them to end if they are very many."""
+        query = sa.select(sweeps.c.record).where(sweeps.c.ended_at >= since)
+        return self._sweeps(query.order_by(sweeps.c.ended_at.desc()))
+
+    def _sweeps(self, query: sa.Select[Any]) -> list[Sweep]:
+        with self._database.errors(), self._engine.connect() as db:
+            records = db.scalars(query.limit(_MAX_SWEEPS)).all()
+        found = []
+        for record in records:
+            with suppress(ValueError):  # A damaged row is left out.
+                found.append(SWEEP.validate_json(record))
         return found
 
     def ended_grants(self, wanted: EndedFilter, after: GrantPosition) -> Step:

@@ -10,14 +10,14 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter, ValidationError
 
 from gpuslice_placer.engine.model.records import Grant, HostRecord, Service
+from gpuslice_placer.engine.model.sweep import Sweep, SweepKey
 from gpuslice_placer.permissions import StoredToken
+from gpuslice_placer.store.kinds import HOST, SERVICE, SWEEP
 from gpuslice_placer.store.rows import GRANT
-from gpuslice_placer.store.schema import audit, cluster, grants, hosts, services, tokens
+from gpuslice_placer.store.schema import audit, cluster, grants, hosts, services, sweeps, tokens
 from gpuslice_shared.base.errors import Error
 from gpuslice_shared.base.states import LIVE_STATES, STATES
 
-HOST = TypeAdapter(HostRecord)
-SERVICE = TypeAdapter(Service)
 _TOKEN = TypeAdapter(StoredToken)
 _MAX_NAMED_ROWS = 5
 _MAX_TERM = 2**62  # Anything higher is damage. That includes text, which SQLite sorts after every number.
@@ -42,11 +42,12 @@ class _Unusable(Exception):
 
 @dataclass
 class LiveRecords:
-    """The hosts, services and live grants in a database. Together, those that are not damaged are consistent."""
+    """The hosts, services, live grants and live sweeps in a database. Together, those not damaged are consistent."""
 
     hosts: dict[str, HostRecord] = field(default_factory=dict)  # By name, and in that order.
     services: dict[str, Service] = field(default_factory=dict)  # By name.
     grants: dict[tuple[str, str], Grant] = field(default_factory=dict)  # By user and name, oldest first.
+    sweeps: dict[SweepKey, Sweep] = field(default_factory=dict)
     damaged: list[DamagedRow] = field(default_factory=list)
 
     def require_undamaged(self, database_name: str) -> None:
@@ -72,6 +73,13 @@ def read(db: sa.Connection) -> LiveRecords:
             found.services[row.name] = _service(row)
         except _Unusable as error:
             found.damaged.append(DamagedRow(services, row, f"service {row.name!r}", str(error)))
+    for row in db.execute(_select(db, sweeps).where(sweeps.c.ended_at.is_(None))):
+        try:
+            sweep = _sweep(row, found)
+            if sweep.live:
+                found.sweeps[sweep.key] = sweep
+        except _Unusable as error:
+            found.damaged.append(DamagedRow(sweeps, row, f"{row.user}'s sweep {row.name!r}", str(error)))
     live_rows = _select(db, grants).where(grants.c.ended_at.is_(None)).order_by(grants.c.created_at)
     for row in db.execute(live_rows):
         try:
@@ -103,7 +111,7 @@ def read_tokens(db: sa.Connection) -> tuple[list[StoredToken], list[DamagedRow]]
 
 
 def damaged_rows(db: sa.Connection) -> list[DamagedRow]:
-    """Return the damaged rows of hosts, services, live grants and tokens."""
+    """Return the damaged rows of the live records and of the tokens."""
     return read(db).damaged + read_tokens(db)[1]
 
 
@@ -162,6 +170,15 @@ def _service(row: sa.Row[Any]) -> Service:
     if not {service.revision, service.target} <= service.revisions.keys():
         raise _Unusable("it lacks the spec of a revision that it runs")
     return service
+
+
+def _sweep(row: sa.Row[Any], others: LiveRecords) -> Sweep:
+    sweep = _parse(SWEEP, row.record)
+    if sweep.id != row.id:
+        raise _Unusable("its id does not match its record")
+    if sweep.live and sweep.key in others.sweeps:
+        raise _Unusable(f"{others.sweeps[sweep.key].id} has the same name")
+    return sweep
 
 
 def _check_grant(grant: Grant, row_id: str, others: LiveRecords) -> None:

@@ -12,14 +12,12 @@ from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.engine.model.records import AuditRecord
 from gpuslice_placer.store import backup, live_records, schema
 from gpuslice_placer.store.database import Database
+from gpuslice_placer.store.kinds import STORED_KINDS
 from gpuslice_placer.store.live_records import DamagedRow
 from gpuslice_placer.store.rows import without_nul
 from gpuslice_shared.base import atomic_files
 
-_CONSEQUENCES = {
-    "hosts": "The host joins again with its next report, without its cordon and its pins.",
-    "services": "Apply the service again.",
-    "grants": "What it runs becomes a recovered grant. If it was waiting, submit it again.",
+_CONSEQUENCES = {kind.table.name: kind.after_removal for kind in STORED_KINDS.values()} | {
     "tokens": "The token stays revoked; create another.",
 }
 
@@ -32,7 +30,7 @@ class Repair(NamedTuple):
 
 
 def repair(config: PlacerConfig, by: str) -> Repair:
-    """Move the damaged rows of hosts, services, live grants and tokens to a file, and audit that."""
+    """Move the damaged rows of live records and tokens to a file, and audit that."""
     with backup.exclusive_access(config), backup.opened(backup.where(config)) as (database, db):
         database.migrate(db)
         damaged = live_records.damaged_rows(db)

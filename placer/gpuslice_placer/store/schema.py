@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "8"
+REVISION = "9"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -39,6 +39,16 @@ grants = sa.Table(
     sa.Column("result", sa.Text, nullable=False, server_default=""),
     sa.Index("ix_grants_name_created_at", "name", "created_at"),
     sa.Index("ix_grants_ended_at_id", "ended_at", "id"),
+)
+sweeps = sa.Table(
+    "sweeps",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, index=True),
+    sa.Column("user", sa.Text, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("ended_at", sa.Double, index=True),
+    sa.Column("record", sa.Text, nullable=False),
 )
 # Accounting reads this table. A row is a grant from one start to the next stop, or a stretch of use without a grant.
 runs = sa.Table(

@@ -6,19 +6,20 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import sqlalchemy as sa
 
 from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Service
+from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.permissions import StoredToken
-from gpuslice_placer.store import live_records
+from gpuslice_placer.store import live_records, unrecorded_sweeps
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.history import History, parse_grant
-from gpuslice_placer.store.live_records import HOST, SERVICE
+from gpuslice_placer.store.kinds import STORED_KINDS, StoredKind
 from gpuslice_placer.store.rows import grant_row, without_nul
-from gpuslice_placer.store.schema import audit, cluster, grants, hosts, runs, services, tokens
+from gpuslice_placer.store.schema import audit, cluster, grants, runs, tokens
 from gpuslice_placer.store.sqlite_files import SqliteFiles
 from gpuslice_shared.base.errors import Error, Unavailable
 
@@ -29,6 +30,16 @@ log = logging.getLogger(__name__)
 _PRUNED_ROWS = 100  # For each table and step. A commit may have to wait for one step.
 _INSERT_AUDIT = audit.insert()
 _INSERT_RUN = runs.insert()
+_ENDS = [*(kind.table.c.ended_at for kind in STORED_KINDS.values() if "ended_at" in kind.table.c), runs.c.ended_at]
+
+
+class Loaded(NamedTuple):
+    """The records that a placer starts with."""
+
+    hosts: dict[str, HostRecord]  # By name.
+    grants: list[Grant]  # The live ones, oldest first.
+    services: list[Service]
+    sweeps: list[Sweep]  # The live ones.
 
 
 class Store:
@@ -103,8 +114,8 @@ class Store:
         self._fence_sql = f"UPDATE cluster SET term = term WHERE term = {term:d}"
         return cluster_id, term
 
-    def load(self) -> tuple[dict[str, HostRecord], list[Grant], list[Service]]:
-        """Return the hosts' records by name, the live grants, oldest first, and the services.
+    def load(self) -> Loaded:
+        """Return the live records.
 
         If a row of these is damaged, raise an `Error` that names it. To go on without it would be a decision about
         someone's work, which is for an admin to make.
@@ -112,18 +123,16 @@ class Store:
         with self._transaction() as db:
             found = live_records.read(db)
         found.require_undamaged(self._database.name)
-        return found.hosts, list(found.grants.values()), list(found.services.values())
+        live_grants, sweeps = list(found.grants.values()), list(found.sweeps.values())
+        sweeps += unrecorded_sweeps.rebuild(self.history, live_grants, sweeps)
+        return Loaded(found.hosts, live_grants, list(found.services.values()), sweeps)
 
     def commit(self, changes: Changes) -> None:
         """Store the changes and their audit records in one transaction."""
         with self._writing() as db:
-            for name, (_, host) in changes.hosts.items():
-                self._put_named(db, hosts, name, HOST.dump_json(host) if host else None)
-            for name, (_, service) in changes.services.items():
-                record = SERVICE.dump_json(service, exclude_unset=True) if service else None
-                self._put_named(db, services, name, record)
-            if changes.grants:
-                db.execute(self._database.upsert(grants), [grant_row(grant) for _, grant in changes.grants.values()])
+            for name, kind in STORED_KINDS.items():
+                if changed := changes.log(name):
+                    self._put_records(db, kind, changed)
             if changes.runs:
                 db.execute(_INSERT_RUN, [run._asdict() for run in changes.runs])
             self._insert_audit(db, changes.audit_records)
@@ -161,9 +170,9 @@ class Store:
         return found
 
     def prune(self, before: float) -> int:
-        """Delete one batch of the grants and runs that ended before that time, and return the number of rows."""
+        """Delete one batch of the records and runs that ended before that time, and return the number of rows."""
         with self._writing() as db:
-            return sum(self._delete_oldest(db, ended, before) for ended in (grants.c.ended_at, runs.c.ended_at))
+            return sum(self._delete_oldest(db, ended, before) for ended in _ENDS)
 
     def prune_audit_log(self, before: float) -> int:
         """Delete one batch of the audit records from before that time, and return their number."""
@@ -176,12 +185,16 @@ class Store:
         oldest = sa.select(row_id).select_from(at.table).where(at < before).order_by(at).limit(_PRUNED_ROWS)
         return db.execute(at.table.delete().where(row_id.in_(oldest.correlate(None)))).rowcount
 
-    def _put_named(self, db: sa.Connection, table: sa.Table, name: str, record: bytes | None) -> None:
-        """Store a record under its name, or delete it if `record` is None."""
-        if record is None:
-            db.execute(table.delete().where(table.c.name == name))
-        else:
-            db.execute(self._database.upsert(table), {"name": name, "record": record.decode()})
+    def _put_records(self, db: sa.Connection, kind: StoredKind, changed: dict[str, tuple[object, object]]) -> None:
+        """Store the changed records of one kind, and delete those that are now None."""
+        rows = []
+        for key, (_, record) in changed.items():
+            if record is None:
+                db.execute(kind.table.delete().where(kind.table.primary_key.columns[0] == key))
+            else:
+                rows.append(kind.row(key, record))
+        if rows:
+            db.execute(self._database.upsert(kind.table), rows)
 
     def _insert_audit(self, db: sa.Connection, records: Sequence[AuditRecord]) -> None:
         rows = [

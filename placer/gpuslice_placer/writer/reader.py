@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Run
+from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.store.history import (
     AuditPosition,
     EndedFilter,
@@ -46,6 +47,14 @@ class Reader:
         """Return what each of a few names or ids may mean to the user, as `History.namesakes` does."""
         query = self._short_queries.submit(self._history.namesakes, user, names_or_ids, max_others)
         return await asyncio.wrap_future(query)
+
+    async def sweeps_named(self, user: str, name_or_id: str) -> list[Sweep]:
+        """Return the stored sweeps with this name or id, as `History.sweeps_named` does."""
+        return await asyncio.wrap_future(self._short_queries.submit(self._history.sweeps_named, user, name_or_id))
+
+    async def sweeps_ended_since(self, since: float) -> list[Sweep]:
+        """Return the sweeps that ended at that time or later, as `History.sweeps_ended_since` does."""
+        return await asyncio.wrap_future(self._short_queries.submit(self._history.sweeps_ended_since, since))
 
     async def ended_grants(
         self, wanted: EndedFilter, after: GrantPosition
