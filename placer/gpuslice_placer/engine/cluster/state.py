@@ -12,6 +12,7 @@ from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.host_index import HostIndex
 from gpuslice_placer.engine.cluster.names import NameIndex
 from gpuslice_placer.engine.cluster.sweep_jobs import SweepJobs
+from gpuslice_placer.engine.model.notifications import Notification, OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Run, Service, Slot
 from gpuslice_placer.engine.model.steps import StepCounter
 from gpuslice_placer.engine.model.sweep import Sweep, SweepKey, sweep_key
@@ -45,6 +46,8 @@ class Changes:
     sweeps: dict[str, tuple[Sweep | None, Sweep]] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)  # The runs that have ended.
     audit_records: list[AuditRecord] = field(default_factory=list)
+    notifications: list[Notification] = field(default_factory=list)  # Those that do not follow from a record.
+    outbox: list[OutboxEntry] = field(default_factory=list)  # `Notifier` fills this just before the commit.
     hosts_to_sync: set[str] = field(default_factory=set)  # Their agents need a new desired state.
     hosts_to_publish: set[str] = field(default_factory=set)  # Their watchers need an update.
 
@@ -54,7 +57,13 @@ class Changes:
     @property
     def to_store(self) -> bool:
         """Whether anything must be written to the store."""
-        return any(map(self.log, RECORD_KINDS)) or bool(self.runs or self.audit_records)
+        appended = self.runs or self.audit_records or self.notifications or self.outbox
+        return any(map(self.log, RECORD_KINDS)) or bool(appended)
+
+    @property
+    def alerts(self) -> list[str]:
+        """The names of the alerts that these changes raise."""
+        return [notification.alert for notification in self.notifications if notification.alert]
 
     def log(self, kind: RecordKind) -> dict[str, tuple[Any, Any]]:
         """Return the changed records of one kind, by their keys."""
@@ -68,6 +77,7 @@ class Changes:
                 _log(self.log(kind), key, before, after)
         self.runs += later.runs
         self.audit_records += later.audit_records
+        self.notifications += later.notifications
         self.hosts_to_sync |= later.hosts_to_sync
         self.hosts_to_publish |= later.hosts_to_publish
 
@@ -147,6 +157,10 @@ class State:
     def find(self, name_or_id: str) -> Grant | None:
         """Return the live grant with that id, or else with that name, or None. Raise Conflict if several have it."""
         return self.grants.get(name_or_id) or self.names.get(name_or_id)
+
+    def notify_user(self, user: str, at: float, subject: str, body: str) -> None:
+        """Send a user plain text, once this event is durable. Text that a user chose belongs only in the body."""
+        self.changes.notifications.append(Notification("requested", at, subject, body, user))
 
     def grant_of(self, slot_id: str) -> Grant:
         """Return the grant that owns a slot which holds resources."""

@@ -22,6 +22,8 @@ def follow_job(state: State, old: Grant | None, grant: Grant, now: float) -> Non
     if _is_placed(old) != _is_placed(grant):
         # The turn comes just after `now`, so that a request of the same instant goes first too.
         sweep = replace(sweep, turn_at=nextafter(now, inf))
+    if sweep.started_at is None and grant.started_at is not None:
+        sweep = replace(sweep, started_at=grant.started_at)
     if not grant.live:
         sweep = replace(sweep, results=with_result_of(sweep, grant), ended_at=None if key in state.sweep_jobs else now)
     if sweep is not stored:
