@@ -1,5 +1,6 @@
 """The commands for detached jobs and sweeps: `logs`, `wait` and `cancel`."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,13 @@ from gpuslice._bulk import Bulk, chunks
 from gpuslice._models import Grant
 from gpuslice._sync import Client
 from gpuslice_cli import options
+from gpuslice_cli.commands.via import arrival, destination, fetch_log, hand_over, via_option
 from gpuslice_cli.render.text import headline, print_json
 from gpuslice_launcher.detached.logs import JobLog
 from gpuslice_launcher.detached.spool import Spool
 from gpuslice_launcher.detached.submit import TAG
 from gpuslice_launcher.detached.sweep import resolve_names
+from gpuslice_launcher.detached.via import is_host_name
 from gpuslice_launcher.process.pipes import write_all
 from gpuslice_shared.base.errors import Error, NotFound, Unavailable
 from gpuslice_shared.base.progress import Progress
@@ -37,8 +40,11 @@ def _revive_dispatcher() -> None:
         Spool(_config.find().absolute()).ensure_dispatcher()
 
 
-def _wait_until_ended(client: Client, grant: Grant, *, print_log: bool = False) -> Grant:
-    """Return the grant once it has ended, and any supervisor on this host has written its last output and exit code."""
+def _wait_until_ended(client: Client, grant: Grant, *, printing: JobLog | None = None) -> Grant:
+    """Return the grant once it has ended, and any supervisor on this host has written its last output and exit code.
+
+    The new output of the log `printing` is printed meanwhile.
+    """
     log = JobLog.with_id(grant.id)
     next_poll_at = 0.0
     placer_is_away = False
@@ -57,8 +63,8 @@ def _wait_until_ended(client: Client, grant: Grant, *, print_log: bool = False) 
                     say(f"{error}; still waiting")
                 placer_is_away = True
             next_poll_at = time.monotonic() + _PLACER_POLL_INTERVAL_S
-        if print_log:
-            _print_new_output(log)
+        if printing:
+            _print_new_output(printing)
         if ended:
             return grant
         time.sleep(_LOG_POLL_INTERVAL_S)
@@ -67,25 +73,53 @@ def _wait_until_ended(client: Client, grant: Grant, *, print_log: bool = False) 
 @click.command()
 @click.argument("name")
 @click.option("-f", "--follow", is_flag=True, help="Go on until it has ended.")
-def logs(name: str, follow: bool) -> None:
+@click.option("-n", "--tail", type=click.IntRange(min=0), metavar="N", help="Begin at the last N lines of each log.")
+@via_option
+def logs(name: str, follow: bool, tail: int | None, via: str | None) -> int:
     """Print the output of a detached command, or of each of a sweep's."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # With this, `gpuslice logs | head` ends quietly.
+    if (host := destination(via)) is not None:
+        return fetch_log(host)
+    if not arrival():  # A caller on another host would take this death for a failure of ssh.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # With this, `gpuslice logs | head` ends quietly.
     _revive_dispatcher()
     try:
         with Client() as client:
-            _print_logs(client, name, follow=follow)
+            grants = resolve_names(client, [name])
+            host = _other_host_with_log(client, grants)
+            if host is None:
+                _print_logs(client, name, grants, follow=follow, tail=tail)
     except (Unavailable, NotFound):
         # A log can be read without the placer. It may also outlive its grant's record, and the name may since have
         # passed to another grant.
         log = JobLog.named(name)
         if log is None:
             raise
-        _print_new_output(log)
+        _print_new_output(_at_tail(log, tail))
+    return 0 if host is None else fetch_log(host)
 
 
-def _print_logs(client: Client, name: str, *, follow: bool) -> None:
+def _other_host_with_log(client: Client, grants: list[Grant]) -> str | None:
+    """Return the host from which to fetch the grants' logs, or None if they are here or cannot be fetched.
+
+    Anyone can set a tag, so only the caller's own grants are believed. Otherwise one user could lead another's ssh to
+    any machine.
+    """
+    host = grants[0].tags.get(TAG, "")
+    if host == os.uname().nodename or not is_host_name(host):
+        return None
+    if any(JobLog.with_id(grant.id).folder.is_dir() for grant in grants):
+        return None
+    return host if grants[0].user == client.info().user else None
+
+
+def _at_tail(log: JobLog, lines: int | None) -> JobLog:
+    if lines is not None:
+        log.skip_to_last(lines)
+    return log
+
+
+def _print_logs(client: Client, name: str, grants: list[Grant], *, follow: bool, tail: int | None) -> None:
     """Print the log of each grant that the name stands for. Raise NotFound if none of them has a log here."""
-    grants = resolve_names(client, [name])
     with_log = [grant for grant in grants if JobLog.with_id(grant.id).folder.is_dir()]
     if not with_log:
         host = grants[0].tags.get(TAG)
@@ -96,10 +130,11 @@ def _print_logs(client: Client, name: str, *, follow: bool) -> None:
             write_all(1, f"==> {grant.name} <==\n".encode())
         if grant.state == "pending":
             say(headline(grant))
+        log = _at_tail(JobLog.with_id(grant.id), tail)
         if follow:
-            _wait_until_ended(client, grant, print_log=True)
+            _wait_until_ended(client, grant, printing=log)
         else:
-            _print_new_output(JobLog.with_id(grant.id))
+            _print_new_output(log)
 
 
 def _print_new_output(log: JobLog) -> None:
@@ -110,8 +145,11 @@ def _print_new_output(log: JobLog) -> None:
 @click.command()
 @_names_argument
 @options.as_json
-def wait(names: Sequence[str], as_json: bool) -> int:
+@via_option
+def wait(names: Sequence[str], as_json: bool, via: str | None) -> int:
     """Wait until these grants or sweeps have ended. Exits with 0 only if all have succeeded."""
+    if via is not None:
+        return hand_over(via)
     _revive_dispatcher()
     ended = []
     with Client() as client:
@@ -172,8 +210,11 @@ def _exit_code_of(grant: Grant) -> int:
 @click.command()
 @_names_argument
 @options.as_json
-def cancel(names: Sequence[str], as_json: bool) -> None:
+@via_option
+def cancel(names: Sequence[str], as_json: bool, via: str | None) -> int:
     """End these grants or sweeps, whether they wait or run."""
+    if via is not None:
+        return hand_over(via)
     with Client() as client:
         grants = _cancel_all(Bulk(client), resolve_names(client, names))
     if as_json:
@@ -183,6 +224,7 @@ def cancel(names: Sequence[str], as_json: bool) -> None:
     for grant in grants:
         if grant.live:
             raise Unavailable(f"{grant.name} stays booked until its host confirms the end; see `gpuslice status`")
+    return 0
 
 
 def _cancel_all(bulk: Bulk, grants: list[Grant]) -> list[Grant]:

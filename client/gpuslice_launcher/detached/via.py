@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, NamedTuple
 
-from gpuslice_launcher.foreground.ssh import ssh_command
+from gpuslice_launcher.foreground.ssh import remote_command
 from gpuslice_launcher.process.pipes import write_all
 from gpuslice_shared.base.errors import BadInput, Error, Unavailable
 
@@ -63,7 +63,7 @@ def call(
         "files": {flag: data.decode("latin-1") for flag, data in (files or {}).items()},  # This keeps every byte.
         "typed_host": typed_host,
     }
-    words = [*ssh_command(), "-T", "--", host, f"{os.environ.get('GPUSLICE_REMOTE') or 'gpuslice'} via"]
+    words = remote_command(host, "via")
     try:
         ssh = subprocess.Popen(words, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:

@@ -43,6 +43,12 @@ def ssh_command() -> list[str]:
         raise BadInput(f"GPUSLICE_SSH: {error}") from None
 
 
+def remote_command(host: str, subcommand: str) -> list[str]:
+    """Return the command line that starts one of gpuslice's hidden commands on the host, without a terminal."""
+    remote_gpuslice = os.environ.get("GPUSLICE_REMOTE") or "gpuslice"
+    return [*ssh_command(), "-T", "--", host, f"{remote_gpuslice} {subcommand}"]
+
+
 @contextmanager
 def launch(client: Client, grant: Grant, command: Command, signals: BlockedSignals) -> Iterator[RunResult]:
     """Run the command in every slot of the grant, and yield how it ended. See `lease.run_under_lease`.
@@ -71,8 +77,7 @@ def _start_member(
 
     ssh inherits this process's blocked signals, so it survives Ctrl-C and still delivers the command's last output.
     """
-    remote_gpuslice = os.environ.get("GPUSLICE_REMOTE") or "gpuslice"
-    over_ssh = [*ssh_command(), "-T", "--", slot.host, f"{remote_gpuslice} member"]
+    over_ssh = remote_command(slot.host, "member")
     is_local = slot.host in agents and not slot.simulated
     words = [sys.executable, "-P", "-m", "gpuslice", "member"] if is_local else over_ssh
     reader, writer = os.pipe()

@@ -168,9 +168,9 @@ def test_a_flood_of_output_is_bounded_and_a_missing_folder_is_named(cluster, tmp
 
 
 def test_a_command_that_was_released_before_it_began_has_not_succeeded(cluster):
-    cluster.client.release(cluster.client.acquire(name="never", memory="1GiB", tags={"detached": "far"}).id)
+    cluster.client.release(cluster.client.acquire(name="never", memory="1GiB", tags={"detached": "far away"}).id)
     cluster.cli("wait", "never", code=1)
-    assert "home folder on far" in cluster.cli("logs", "never", code=2).stderr
+    assert "home folder on far away" in cluster.cli("logs", "never", code=2).stderr
 
 
 @pytest.mark.usefixtures("without_nohup")
