@@ -5,6 +5,7 @@ from math import inf
 
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.explain.explainer import Explainer
+from gpuslice_placer.engine.jobs.chains import Chains
 from gpuslice_placer.engine.jobs.sweeps import Sweeps
 from gpuslice_placer.engine.lifecycle.clock import Clock
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
@@ -48,6 +49,9 @@ class Engine:
         self.explainer = Explainer(self.state, self.solver)
         self.scheduler = Scheduler(self.lifecycle, self.solver, self.explainer, self.learner if learns else None)
         self.submitter = Submitter(self.scheduler)
+        self.submitter.settle_holds = self._schedule
+        self.chains = Chains(self.lifecycle)
+        self.submitter.gates.append(self.chains.gate)
         self.sweeps = Sweeps(self.lifecycle)
         self.submitter.gates.append(self.sweeps.gate)  # It must be the last gate, since it looks at the others' holds.
         self.controller = ServiceController(self.scheduler)
@@ -93,9 +97,17 @@ class Engine:
         if has_services:
             self.controller.begin_slice()
             self.controller.reconcile()
+        self.chains.begin_slice()
+        self._schedule()
+        while has_services and self.controller.reconcile():
+            self._schedule()
+
+    def _schedule(self) -> None:
+        """Lift the holds that have lost their cause, and run the scheduler, until neither leads to more."""
+        self.chains.settle()
         self.sweeps.settle()
         self.scheduler.schedule_pending()
-        while self.sweeps.settle() or (has_services and self.controller.reconcile()):
+        while self.chains.settle() | self.sweeps.settle():
             self.scheduler.schedule_pending()
 
     def next_due(self) -> float | None:

@@ -6,6 +6,7 @@ Every lasting change goes through `put`, `put_host`, `put_service` or `put_sweep
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from gpuslice_placer.engine.cluster.host import Host
@@ -123,11 +124,12 @@ class State:
         self.grants: dict[str, Grant] = {}  # The live grants, by id.
         self.services: dict[str, Service] = {}  # By name.
         self.sweeps: dict[str, Sweep] = {}  # The live sweeps, by id.
+        # Replay makes deep copies of the engine, in which a lambda or `self.grants.get` would still read the original.
         self._kinds: dict[RecordKind, _Kind] = {
-            "hosts": _Kind(lambda name: self.hosts[name].record if name in self.hosts else None, self._swap_host),
-            "grants": _Kind(self.grants.get, self._swap_grant),
-            "services": _Kind(self.services.get, self._swap_service),
-            "sweeps": _Kind(self.sweeps.get, self._swap_sweep),
+            "hosts": _Kind(self._host_record, self._swap_host),
+            "grants": _Kind(partial(dict.get, self.grants), self._swap_grant),
+            "services": _Kind(partial(dict.get, self.services), self._swap_service),
+            "sweeps": _Kind(partial(dict.get, self.sweeps), self._swap_sweep),
         }
 
         self.names = NameIndex()  # The live grants, by name and user.
@@ -140,6 +142,7 @@ class State:
         # Each is called with a live grant's old and new record, where None means that it is not live. An undo and a
         # load call them too, so an index that they keep follows from the records. They must change no record.
         self.grant_observers: list[Callable[[Grant | None, Grant | None], None]] = []
+        self.sweep_observers: list[Callable[[Sweep], None]] = []  # Each is called with a record from `put_sweep`.
         self.steps = StepCounter()
         self.host_index = HostIndex(self.hosts, self.steps)
         self._gpu_hosts: dict[str, list[str]] = {}  # The names of the hosts that report each GPU, by its UUID.
@@ -190,6 +193,11 @@ class State:
     def put_sweep(self, sweep: Sweep) -> None:
         """Add or replace a sweep. One that has ended is dropped."""
         self._put("sweeps", sweep.id, sweep)
+        for observe in self.sweep_observers:
+            observe(sweep)
+
+    def _host_record(self, name: str) -> HostRecord | None:
+        return self.hosts[name].record if name in self.hosts else None
 
     def _put(self, kind: RecordKind, key: str, record: object) -> None:
         get, swap = self._kinds[kind]

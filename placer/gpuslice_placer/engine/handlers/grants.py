@@ -144,8 +144,8 @@ def begin_defrag(engine: Engine, found: consolidation.Defrag) -> bool:
 
 
 def dry_run(engine: Engine, request: Request, user: str) -> Grant:
-    """Return the grant that the request would get now, if it had no name and would not wait. None of it is kept."""
-    probe = request.model_copy(update={"name": None, "wait": False})
+    """Return the grant that the request would get now, if it had no name or dependency and would not wait."""
+    probe = request.model_copy(update={"name": None, "wait": False, "after": (), "after_any": ()})
     return engine.acquire([Submission(probe, user)], dry_run=True)[0]
 
 

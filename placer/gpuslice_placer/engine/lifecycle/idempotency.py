@@ -1,9 +1,11 @@
 """Names as idempotency keys: a request with the name and fields of its user's live grant gets that grant again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gpuslice_placer.engine.cluster.state import State
+from gpuslice_placer.engine.model.dependencies import Predecessor
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_shared.base.errors import Blocked, Conflict
 from gpuslice_shared.spec.request import Request
@@ -17,6 +19,8 @@ class Submission(NamedTuple):
     attempt: str = ""  # An id that the client gives to one call, and sends again with each retry of it.
     must_be_new: bool = False  # If set, a live grant of the same name is a conflict, unless this call made it.
     submitted_by: str | None = None  # The scheduler or admin who submits it, if that is not `user`.
+    # By name in `after` and `after_any`, what the caller has found, as in the history; or why the name is ambiguous.
+    predecessors: Mapping[str, Predecessor | str] = MappingProxyType({})
 
 
 def check_names(state: State, submissions: Sequence[Submission]) -> list[Grant | int | None]:

@@ -12,6 +12,7 @@ from gpuslice_placer.engine.model.steps import OutOfSteps
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.transaction import place_within_limits
 from gpuslice_placer.engine.scheduler.batch_start import start_together
+from gpuslice_placer.engine.scheduler.binding import Binder
 from gpuslice_placer.engine.scheduler.overrun import start_new_grants
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_shared.base.errors import BadInput
@@ -41,6 +42,8 @@ class Submitter:
         self._clock = scheduler.clock
         # Each gets a new grant before it is stored, and returns it, perhaps with a hold; or a reason to refuse it.
         self.gates: list[Callable[[Grant], Grant | Reason]] = []
+        # What the engine does about holds after an event. A dry run must do it before it is undone.
+        self.settle_holds: Callable[[], None] = scheduler.schedule_pending
 
     def validate(self, submissions: Sequence[Submission]) -> Validated:
         """Find the repeats and complete the new requests, or raise the error that `submit` would. Nothing changes."""
@@ -54,6 +57,7 @@ class Submitter:
             self._state.steps.count()
             _start_window(request, self._clock)
             _check_max_memory(request)
+        Binder(self._state, [submission for submission, _ in new])  # This checks the names of dependencies.
         return Validated(repeats, new)
 
     def submit(self, submissions: Sequence[Submission], *, dry_run: bool = False) -> list[Grant]:
@@ -81,7 +85,9 @@ class Submitter:
         # The scheduler's checkpoint restores nothing if an exception passes through it.
         with scheduler.checkpoint(), self._lifecycle.checkpoint(), suppress(OutOfSteps):
             grants, _ = self._create_grants(new)
-            answers = [self._dry_run_answer(grant) for grant in grants]
+            if any(grant.held for grant in grants) and not all(grant.live for grant in grants):
+                self.settle_holds()
+            answers = [self._dry_run_answer(self._latest(grant)) for grant in grants]
         if answers is None:
             raise OutOfSteps
         return answers
@@ -112,13 +118,17 @@ class Submitter:
     def _create_grants(self, new: list[tuple[Submission, Request]]) -> tuple[list[Grant], list[Demand]]:
         """Make a grant for each request, and schedule those that were queued. Also return the demands to learn from."""
         scheduler, now = self._scheduler, self._clock.now
-        grants = []
+        binder = Binder(self._state, [submission for submission, _ in new])
         demands = []
         queued = []
-        for submission, request in new:
+        grants: dict[int, Grant] = {}
+        for index in binder.order:
             self._state.steps.take()
+            submission, request = new[index]
             grant = self._new_grant(submission, request)
-            grants.append(grant)
+            if request.after or request.after_any:
+                grant = replace(grant, dependencies=binder.dependencies(index, lambda each: self._latest(grants[each])))
+            grants[index] = grant
             if reason := _missed_deadline(grant, now):
                 self._refuse(grant, reason)
                 continue
@@ -146,7 +156,7 @@ class Submitter:
             scheduler.schedule_pending()
             if scheduler.overrun:
                 start_new_grants(scheduler, queued)
-        return [self._latest(grant) for grant in grants], demands
+        return [self._latest(grants[index]) for index in range(len(new))], demands
 
     def _new_grant(self, submission: Submission, request: Request) -> Grant:
         asked = None if request is submission.request else submission.request
@@ -255,6 +265,7 @@ def _missed_deadline(grant: Grant, now: float) -> Reason | None:
 def _without_ids(grant: Grant) -> Grant:
     """Return the grant without its ids, which will be given out again, and as active if it was placed."""
     slots = tuple(replace(slot, id="") for slot in grant.slots)
+    grant = replace(grant, dependencies=tuple(replace(each, id="") for each in grant.dependencies))
     return replace(
         grant, id="", name=grant.request.name or "", number=0, state="active" if slots else grant.state, slots=slots
     )

@@ -1,12 +1,14 @@
 """New requests that take too many steps on the live engine, such as a large batch or a gang that is hard to place."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.demand import Demand
 from gpuslice_placer.engine.model.records import Grant, Reason, replace
+from gpuslice_placer.engine.model.sweep import Sweep, SweepKey, sweep_key
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.preemption.victim_search import PreemptionPlan
 from gpuslice_placer.engine.shadow import adoption
@@ -19,6 +21,7 @@ class BatchProposal(NamedTuple):
     grants: list[Grant]  # One for each submission, as it ended up there. A repeat has the grant that it repeats.
     new: dict[str, Demand]  # The demand of each grant that the submissions made, by its id.
     starts: list[tuple[Grant, GangAssignment]]  # In order. Grants that were pending already may be among them.
+    sweeps: dict[SweepKey, Sweep]  # The sweeps that are live there.
 
 
 def begin(live: Engine, count: int) -> Snapshot:
@@ -44,7 +47,7 @@ def search(shadow: Engine, submissions: Sequence[Submission]) -> BatchProposal:
             new[grant.id] = scheduler.accounts.demand(grant.request, grant.user)
     # Preemptions are left to the live engine's next cycle, which sees the whole batch as demand.
     starts = [(grant, plan) for grant, plan in decisions if not isinstance(plan, PreemptionPlan)]
-    return BatchProposal(grants, new, starts)
+    return BatchProposal(grants, new, starts, shadow.state.sweep_names.copy())
 
 
 def adopt(live: Engine, proposal: BatchProposal) -> Iterator[Grant | None]:
@@ -55,6 +58,15 @@ def adopt(live: Engine, proposal: BatchProposal) -> Iterator[Grant | None]:
     """
     unstored = {grant.id: grant for grant in proposal.grants if grant.id in proposal.new}
     starts = proposal.starts
+    # A sweep's id comes from its first job, and here another one may be stored first.
+    sweep_ids: dict[str, str] = {}
+
+    def stored(grant: Grant) -> Grant:
+        key = sweep_key(grant)
+        if key and key in proposal.sweeps and key in live.state.sweep_names:
+            sweep_ids[proposal.sweeps[key].id] = live.state.sweep_names[key].id
+        return grant
+
     # A slot may rely on the mode that a later one gives its GPU, so the starts that fail get a second try.
     for _ in range(2):
         failed = []
@@ -64,14 +76,15 @@ def adopt(live: Engine, proposal: BatchProposal) -> Iterator[Grant | None]:
                 yield None
             elif started := _start(live, grant, proposal.new[grant.id], plan):
                 del unstored[grant.id]
-                yield started
+                yield stored(started)
             else:
                 failed.append((grant, plan))
                 yield None
         starts = failed
-    for grant in unstored.values():
+    for grant in sorted(unstored.values(), key=attrgetter("number")):  # Dependencies come before their dependants.
         live.scheduler.learn_from(proposal.new[grant.id])
-        yield _queue_or_refuse(live, grant)
+        dependencies = tuple(replace(each, id=sweep_ids.get(each.id, each.id)) for each in grant.dependencies)
+        yield stored(_queue_or_refuse(live, replace(grant, dependencies=dependencies)))
 
 
 def _start(live: Engine, grant: Grant, demand: Demand, plan: GangAssignment) -> Grant | None:

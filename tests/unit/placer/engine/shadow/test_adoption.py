@@ -37,9 +37,9 @@ def test_a_request_whose_room_was_taken_is_refused_or_waits():
 
 def test_a_request_whose_name_was_taken_is_refused():
     bench = Bench(node(2))
-    (grant,) = Shadowed(bench).batch({"name": "a"}, meanwhile=lambda: bench.acquire("a", user="bob"))
+    (grant,) = Shadowed(bench).batch({"name": "a"}, meanwhile=lambda: bench.acquire("a", priority=7))
     assert grant.state == "refused" and "took its name" in grant.reason.message
-    assert bench["a"].user == "bob" and bench.active() == ["a"]
+    assert bench["a"].request.priority == 7 and bench.active() == ["a"]
 
 
 def test_nothing_starts_on_a_host_that_went_down():
