@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from gpuslice_placer.destinations import Destination
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.permissions import Permits, Token
 from gpuslice_shared.base.errors import BadInput
@@ -36,6 +37,7 @@ class PlacerConfig(SchedulerConfig):
     max_pending: Annotated[int, Field(ge=1, le=10**12)] = 50_000  # For each user.
     history: Duration | None = None  # How long ended grants and runs are kept. None means for ever.
     audit_history: Duration | None = None  # How long the audit log's entries are kept. None means for ever.
+    notify: Annotated[tuple[Destination, ...], Field(max_length=64)] = ()
     log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"
 
     @field_validator("history", "audit_history", mode="before")

@@ -21,6 +21,7 @@ from gpuslice_placer.background.maintenance import Maintenance
 from gpuslice_placer.background.metrics import Metrics
 from gpuslice_placer.config import DEFAULT_PATH, PlacerConfig
 from gpuslice_placer.engine.handlers import hosts
+from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.transport.dashboard.wsgi import Dashboard
 from gpuslice_placer.transport.grpc_auth import AuthInterceptor
@@ -81,7 +82,7 @@ async def serve(config: PlacerConfig, path: Path) -> None:
 def _warn_of_exposed_secrets(config: PlacerConfig, path: Path) -> None:
     keys = (tls.key or tls.cert for tls in (config.tls, config.broker.tls) if tls)
     prometheus_url = config.serving.prometheus.url if config.serving.prometheus else ""
-    has_secret = config.database or config.broker.password or "@" in prometheus_url
+    has_secret = config.database or config.broker.password or config.notify or "@" in prometheus_url
     daemon.warn_if_exposed(path if has_secret else None, *dict.fromkeys(keys))
     if not (config.broker.tls or all(map(is_loopback, config.broker.address))):
         log.warning(
@@ -96,10 +97,14 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
     """
     writer = Writer(store, config.policy, config, clock)
     tokens = Tokens(writer, config, store.tokens())
-    maintenance = Maintenance(writer, tokens, config, path)
+    notifier = Notifier(writer, config, store.notifications())
+    maintenance = Maintenance(writer, tokens, notifier, config, path)
     link = AgentLink(writer, config.broker)
-    api = UseCases(writer, link, tokens, max_pending=config.max_pending, config_problem=lambda: maintenance.problem)
+    api = UseCases(
+        writer, link, tokens, notifier, max_pending=config.max_pending, config_problem=lambda: maintenance.problem
+    )
     metrics = Metrics(writer, link)
+    metrics.registry.register(notifier.outcomes)
     server = await _server(config.listen, config.tls, PlacerService(api, metrics), tokens)
     protection = http.Protection(config.tls, tokens.is_valid_token) if config.tls else None
     dashboard_server = http.serve("dashboard", config.dashboard, config.tls, Dashboard(api))
@@ -109,6 +114,7 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
                 tasks.create_task(writer.run(), name="writer"),
                 tasks.create_task(writer.searcher.run_cycles(), name="long scheduling cycles"),
                 tasks.create_task(link.run(), name="MQTT link"),
+                tasks.create_task(notifier.run(), name="notifications"),
                 tasks.create_task(_learn(writer), name="learning"),
                 tasks.create_task(maintenance.follow_reloads(), name="reloads"),
                 tasks.create_task(maintenance.prune(), name="pruning"),

@@ -7,10 +7,12 @@ from gpuslice_placer.api.bulk import BulkApi
 from gpuslice_placer.api.fleet import FleetApi
 from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.hosts import HostApi
+from gpuslice_placer.api.notify import NotifyApi
 from gpuslice_placer.api.reports import ReportApi
 from gpuslice_placer.api.services import ServiceApi
 from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.watch import ChangeStream
+from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.writer.writer import Writer
 
 
@@ -25,6 +27,7 @@ class UseCases:
         writer: Writer,
         link: AgentLink,
         tokens: Tokens,
+        notifier: Notifier | None = None,
         *,
         max_pending: int,
         config_problem: Callable[[], str | None],
@@ -36,4 +39,5 @@ class UseCases:
         self.hosts = HostApi(writer, link)
         self.services = ServiceApi(writer)
         self.reports = ReportApi(writer)
+        self.notify = NotifyApi(writer, notifier)
         self.tokens = tokens

@@ -12,6 +12,7 @@ from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.audit import PLACER
 from gpuslice_placer.writer.writer import Writer
@@ -19,7 +20,7 @@ from gpuslice_shared.base.errors import Error, Unavailable
 from gpuslice_shared.spec import files
 
 log = logging.getLogger(__name__)
-_RELOADABLE_KEYS = {*SchedulerConfig.model_fields, "history", "audit_history", "tokens", "local_users"}
+_RELOADABLE_KEYS = {*SchedulerConfig.model_fields, "history", "audit_history", "tokens", "local_users", "notify"}
 _PRUNE_EVERY_S = 3600.0
 _PAUSE_FACTOR = 3  # The pause after a batch, as a multiple of its time. It leaves room for commits.
 
@@ -32,9 +33,10 @@ def _log_warnings(config: PlacerConfig) -> None:
 class Maintenance:
     """Reloads `placer.yaml`, and deletes what is older than its `history` and `audit_history`."""
 
-    def __init__(self, writer: Writer, tokens: Tokens, config: PlacerConfig, path: Path) -> None:
+    def __init__(self, writer: Writer, tokens: Tokens, notifier: Notifier, config: PlacerConfig, path: Path) -> None:
         self._writer = writer
         self._tokens = tokens
+        self._notifier = notifier
         self._path = path
         self._started_with = config  # Its keys that cannot be reloaded stay in force.
         self._latest = config  # The last one that was loaded without an error.
@@ -52,7 +54,8 @@ class Maintenance:
     async def _reload(self) -> None:
         """Put the file's reloadable settings in force. A file with an error changes nothing."""
         try:
-            config = files.load(PlacerConfig, self._path)
+            # The first `notify` entry imports Apprise, and no grant is to wait for that.
+            config = await asyncio.to_thread(files.load, PlacerConfig, self._path)
         except (Error, OSError) as error:
             self.problem = f"The config was not reloaded, so the old one is in force: {error}"
             log.error("%s", self.problem)
@@ -66,6 +69,7 @@ class Maintenance:
             self._writer.audit(PLACER, "reload", str(self._path))
 
         self._writer.apply(apply)
+        self._notifier.reconfigure(config.notify)
         try:
             await self._tokens.reconfigure(config)
         except Unavailable as error:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "9"
+REVISION = "10"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -79,3 +79,13 @@ audit = sa.Table(
     sa.Column("at", sa.Double, nullable=False, index=True),
     *(sa.Column(name, sa.Text, nullable=False) for name in ("user", "via", "action", "target", "detail")),
 )
+# The notifications that wait to be sent. `destination` is a key that holds nothing secret.
+outbox = sa.Table(
+    "outbox",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("destination", sa.Text, nullable=False),
+    sa.Column("record", sa.Text, nullable=False),
+)
+# The lasting conditions that admins have been told of, so that a restart does not repeat them.
+alerts = sa.Table("alerts", metadata, sa.Column("name", sa.Text, primary_key=True))

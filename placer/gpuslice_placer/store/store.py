@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import sqlalchemy as sa
 
 from gpuslice_placer.engine.cluster.state import Changes
+from gpuslice_placer.engine.model.notifications import OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Service
 from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.permissions import StoredToken
-from gpuslice_placer.store import live_records, unrecorded_sweeps
+from gpuslice_placer.store import live_records, outbox, unrecorded_sweeps
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.history import History, parse_grant
 from gpuslice_placer.store.kinds import STORED_KINDS, StoredKind
@@ -136,6 +137,17 @@ class Store:
             if changes.runs:
                 db.execute(_INSERT_RUN, [run._asdict() for run in changes.runs])
             self._insert_audit(db, changes.audit_records)
+            outbox.insert(db, changes.outbox, changes.alerts)
+
+    def notifications(self) -> tuple[list[OutboxEntry], list[str]]:
+        """Return the notifications that wait to be sent, oldest first, and the names of the raised alerts."""
+        with self._writing() as db:
+            return outbox.read(db)
+
+    def delete_notifications(self, entry_ids: Sequence[str], cleared: Sequence[str]) -> None:
+        """Delete entries from the outbox, and forget the alerts that have cleared."""
+        with self._writing() as db:
+            outbox.delete(db, entry_ids, cleared)
 
     def amend(self, ended: Grant) -> None:
         """Overwrite the record of a grant that has ended, as when its exit code comes late."""

@@ -258,6 +258,7 @@ def test_postgresql_migrates_its_own_ended_grants(server):
         ALTER TABLE grants DROP queue, DROP search_terms, DROP result;
         DROP TABLE sweeps;
         ALTER TABLE runs DROP saved_gpu_seconds;
+        DROP TABLE outbox, alerts;
         ALTER INDEX ix_grants_name_created_at RENAME TO ix_grants_name;
         ALTER INDEX ix_grants_ended_at_id RENAME TO ix_grants_ended_at;
         UPDATE alembic_version SET version_num = '5'""")
