@@ -8,7 +8,8 @@ from typing import Any
 from gpuslice_placer.engine.cluster.host import Gpu, Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.handlers import idle
-from gpuslice_placer.engine.model.records import Device, Grant, Reason, Slot
+from gpuslice_placer.engine.model.records import Device, Grant, Reason, Slot, replace
+from gpuslice_placer.engine.model.sweep import SWEEP_HOLD, sweep_key
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_shared.base.slot_env import gang_variables, run_variables, slot_variables
 from gpuslice_shared.protocol.messages import Pin, SlurmJob, Use
@@ -53,7 +54,7 @@ def _request_view(request: Request) -> View:
 def view_without_request(state: State, grant: Grant) -> View:
     """Return the rest of a grant's view. Replay prints only this, since its driver has sent the request itself."""
     request = grant.request
-    reason = grant.reason
+    reason = _with_cap(state, grant)
     view: View = {
         "id": grant.id,
         "name": grant.name,
@@ -88,6 +89,17 @@ def view_without_request(state: State, grant: Grant) -> View:
     if grant.checkpointed_at is not None:
         view["checkpointed_at"] = grant.checkpointed_at
     return view
+
+
+def _with_cap(state: State, grant: Grant) -> Reason | None:
+    """Return the grant's reason, with its sweep's cap if the sweep holds it. An update then need rewrite no job."""
+    reason = grant.reason
+    if not (reason and reason.code == SWEEP_HOLD and grant.held and (key := sweep_key(grant))):
+        return reason
+    sweep = state.sweep_names.get(key)
+    if not (sweep and sweep.max_running):
+        return reason
+    return replace(reason, message=f"{reason.message} Its max_running is {sweep.max_running:,}.")
 
 
 def use_view(uses: list[tuple[Slot, Use]]) -> View | None:

@@ -8,6 +8,7 @@ from gpuslice_placer.engine.admission.pending import EVERY_HOST
 from gpuslice_placer.engine.explain.explainer import Explainer, Explanation
 from gpuslice_placer.engine.model.demand import BILLION
 from gpuslice_placer.engine.model.records import Reason
+from gpuslice_placer.engine.model.sweep import sweep_key
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.reservation import Reservation
 from gpuslice_placer.engine.queues.transaction import exceeded_limit
@@ -187,7 +188,8 @@ def terms_of(entry: GrantAccount) -> Hashable:
     """Return all that decides whether a pending grant may start, apart from its age."""
     request = entry.grant.request
     planned_id = entry.grant.id if entry.planned else None  # Each planned job has hosts of its own.
-    return entry.demand, request.priority, request.time_limit, request.grace, request.preemptible, planned_id
+    sweep = sweep_key(entry.grant)  # Only within one sweep is the fair order that of age.
+    return entry.demand, request.priority, request.time_limit, request.grace, request.preemptible, planned_id, sweep
 
 
 def _explain_nomination(entry: GrantAccount) -> Explanation:

@@ -51,9 +51,10 @@ class SweepJobs:
             del ranks[bisect_left(ranks, _rank(grant))]
 
     def first_pending(self) -> Grant | None:
-        """Return the job that is to start next, unless only other holds or nominations keep jobs waiting."""
-        ranks = self.queued or self.ready
-        return self.grants[ranks[-1].grant_id] if ranks else None
+        """Return the job that is to start next. If each pending one has another hold or is nominated, return any."""
+        if ranks := self.queued or self.ready:
+            return self.grants[ranks[-1].grant_id]
+        return next((grant for grant in self.grants.values() if grant.state == "pending"), None)
 
     def _list_of(self, grant: Grant) -> list[Rank] | None:
         if grant.state != "pending" or grant.promised:
