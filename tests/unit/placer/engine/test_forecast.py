@@ -72,6 +72,15 @@ def test_waiters_beyond_the_step_limit_keep_their_places(monkeypatch):
     assert (found["j1"], found["j59"]) == ((1, HOUR), (59, None))
 
 
+def test_a_chain_and_a_capped_sweep_are_followed_as_if_each_job_succeeded():
+    bench = Bench(node(8))
+    bench.acquire("prepare", **JOB)
+    bench.many("grid", 3, **JOB, tags={"sweep": "grid"}, max_running=2, after="prepare")
+    bench.acquire("report", **JOB, after="grid")
+    starts = {"grid0": HOUR, "grid1": HOUR, "grid2": 2 * HOUR, "report": 3 * HOUR}
+    assert told(bench) == {name: (place, start) for place, (name, start) in enumerate(starts.items(), 1)}
+
+
 def test_a_reason_does_not_contradict_the_forecast():
     bench = Bench(node(1))
     bench.many("j", 2, **JOB)
@@ -90,6 +99,10 @@ def random_backlog(seed, after_each=lambda bench: None):
         shape = rng.choice(({"gpus": 1}, {"gpus": 2}, {"gpus": 1, "members": 3}, {"memory": "4GiB"}))
         terms = {"time_limit": f"{rng.randint(600, 9000)}s", "priority": rng.choice((10, 50)), "wait": True}
         terms |= rng.choice(({}, {}, SOFT, {"earliest": "2h"}))
+        if rng.random() < 0.3:
+            terms |= {"tags": {"sweep": "grid"}, "max_running": 1}
+        elif bench.state.grants and rng.random() < 0.3:
+            terms["after_any"] = rng.choice(list(bench.state.grants))
         bench.acquire(f"j{number}", queue=rng.choice("abc"), user=rng.choice(("ann", "bob")), **shape, **terms)
         after_each(bench)
     return bench
