@@ -8,6 +8,8 @@ from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.engine.handlers import hosts
 from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.store.history import Namesakes
+from gpuslice_placer.store.store import Loaded
 from gpuslice_placer.writer.clock import WallClock
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import Unavailable
@@ -21,12 +23,13 @@ class Store:
     """A store in memory. The placer may crash before or after a commit, and the disk may be full."""
 
     def __init__(self, world):
-        self._world, self.term, self.hosts, self.grants = world, 0, {}, {}
+        self._world, self.term, self.hosts, self.grants, self.sweeps = world, 0, {}, {}, {}
         self.history = self
 
     def backup(self):
         other = Store(self._world)
         other.term, other.hosts, other.grants = self.term, dict(self.hosts), dict(self.grants)
+        other.sweeps = dict(self.sweeps)
         return other
 
     def repair(self, random):
@@ -46,7 +49,8 @@ class Store:
         return "cluster", self.term
 
     def load(self):
-        return self.hosts, [grant for grant in self.grants.values() if grant.live], []
+        grants, sweeps = ([each for each in rows.values() if each.live] for rows in (self.grants, self.sweeps))
+        return Loaded(self.hosts, grants, [], sweeps)
 
     def require_lead(self):
         pass
@@ -62,12 +66,21 @@ class Store:
         await CURRENT.get().pause()
         return next((grant for grant in reversed(self.grants.values()) if name in (grant.id, grant.name)), None)
 
+    async def namesakes(self, user, names, max_others):
+        """The scenarios have only one user."""
+        return [Namesakes(await self.find(name), []) for name in names]
+
+    async def sweeps_named(self, user, name):
+        await CURRENT.get().pause()
+        return [sweep for sweep in reversed(self.sweeps.values()) if name in (sweep.id, sweep.name)]
+
     def commit(self, changes):
         CURRENT.get().step("before commit")
         if self._world.disk_is_full("placer"):
             raise Unavailable("the placer cannot use its database: disk is full")
         self.hosts = self.hosts | {name: record for name, (_, record) in changes.hosts.items()}
         self.grants |= {key: grant for key, (_, grant) in changes.grants.items()}
+        self.sweeps |= {key: sweep for key, (_, sweep) in changes.sweeps.items() if sweep}
         self._world.committed(changes)
         CURRENT.get().step("after commit")
 
