@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from gpuslice_placer.engine.cluster.host import Gpu, Host
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.notifications import Event, Notification
+from gpuslice_placer.writer.pacer import Steps
 from gpuslice_shared.base.units import format_duration
 from gpuslice_shared.protocol import unmanaged
 
@@ -18,11 +19,13 @@ class Alerts:
         self._seen_at = dict.fromkeys(raised, now)
         self._host_timeout = host_timeout
 
-    def look(self, engine: Engine, events: Collection[Event]) -> list[Notification]:
-        """Return a notification for each present condition that has not been raised."""
+    def look(self, engine: Engine, events: Collection[Event]) -> Steps[list[Notification]]:
+        """Return a notification for each present condition that has not been raised. Each host is one step."""
         new = []
-        for host in engine.state.hosts.values():
-            for notification in self._conditions(engine, host):
+        for host_name in list(engine.state.hosts):
+            yield
+            host = engine.state.hosts.get(host_name)  # Events between the steps may replace or remove it.
+            for notification in self._conditions(engine, host) if host else ():
                 if notification.alert in self._seen_at:
                     self._seen_at[notification.alert] = engine.now
                 elif notification.event in events:

@@ -165,10 +165,13 @@ class Notifier:
         writer = self._writer
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
-            if self._events - {"requested"} and (new := self._alerts.look(writer.engine, self._events)):
-                writer.apply(lambda engine: engine.state.changes.notifications.extend(new))
-                with suppress(Unavailable):  # The alerts are then not raised, and the next look finds them again.
-                    await writer.wait_durable()
+            if self._events - {"requested"}:
+                await self._raise(await writer.pacer.run(self._alerts.look(writer.engine, self._events)))
             self._cleared.update(self._alerts.take_cleared(writer.engine.now))
             if self._done_ids or self._cleared:
                 self._wake.set()
+
+    async def _raise(self, alerts: list[Notification]) -> None:
+        if alerts:
+            with suppress(Unavailable):  # They are then not raised, and the next look finds them again.
+                await self._writer.apply_durably(lambda engine: engine.state.changes.notifications.extend(alerts))

@@ -123,9 +123,10 @@ async def test_an_unusual_name_is_only_in_the_body(location, hook):
     assert "<!here>" in hook.posts[0]["message"]
 
 
-async def test_a_sweep_is_told_of_once_even_across_a_restart(location, hook):
+async def test_a_sweep_is_told_of_once_and_a_restart_repeats_nothing(location, hook):
     job = {"notify": "start,fail", "tags": {"sweep": "grid"}}
     async with placer(location, entry(hook.url)) as p:
+        await p.start("single", notify="start")
         await p.start("grid-1", **job)
         await p.start("grid-2", **job)
         await p.finish("grid-1", 1)
@@ -135,7 +136,11 @@ async def test_a_sweep_is_told_of_once_even_across_a_restart(location, hook):
         await p.finish("grid-2")
         await p.finish("grid-3")
         await p.emptied()
-    assert hook.titles == ["Sweep grid has started", "Sweep grid has ended: 1 failed, 2 succeeded"]
+    assert hook.titles == [
+        "single has started",
+        "Sweep grid has started",
+        "Sweep grid has ended: 1 failed, 2 succeeded",
+    ]
 
 
 async def test_users_are_warned_of_an_idle_release_and_a_drain_without_asking(location, hook):
