@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from gpuslice_placer.api.dependencies import with_predecessors
 from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, list_limit, result_named, stop_result
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
@@ -16,6 +17,7 @@ from gpuslice_placer.engine.handlers import grants as handlers
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.lifecycle.results import with_exit_code
 from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.engine.model.dependencies import AFTER
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.steps import OutOfSteps
 from gpuslice_placer.permissions import Caller
@@ -289,6 +291,7 @@ class GrantApi:
     ) -> list[Grant]:
         """Give authorised submissions to the engine, and wait while agents prepare their slots."""
         writer = self._writer
+        submissions = await with_predecessors(writer, submissions)
         if dry_run:
             return await writer.searcher.ask(lambda engine: engine.acquire(submissions, dry_run=True))
         caller.require_writer()
@@ -453,6 +456,8 @@ def _explanation(engine: Engine, grant: Grant) -> View:
                 scores += [{"member": member, **score._asdict()} for score in slot.rationale.scores]
         return {"summary": "\n".join(places) or f"It is {grant.state}.", "scores": scores}
 
+    if grant.reason.code == AFTER:  # The fleet has no part in it.
+        return {"summary": grant.reason.message}
     found = engine.scheduler.explain(grant, search=True)
     summary = (found.reason if found else grant.reason).message
     if grant.state == "refused":

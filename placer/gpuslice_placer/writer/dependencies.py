@@ -1,5 +1,6 @@
 """Fetches from the history the results of the dependencies that the engine has forgotten."""
 
+import asyncio
 import logging
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ from gpuslice_placer.writer.reader import Reader
 from gpuslice_shared.base.errors import Error, Unavailable
 
 log = logging.getLogger(__name__)
+_PAUSE_AFTER_FAILURE_S = 0.5
 
 
 async def stored_predecessors(reader: Reader, missing: Iterable[Dependency]) -> dict[str, Predecessor | None]:
@@ -26,6 +28,7 @@ async def stored_predecessors(reader: Reader, missing: Iterable[Dependency]) -> 
                 found[dependency.id] = await reader.find(dependency.id)
         except Unavailable as error:
             log.error("%s", error)
+            await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
             break
         except Error as error:
             log.warning("%s", error)

@@ -15,12 +15,13 @@ from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import recovery
 from gpuslice_placer.engine.model.config import SchedulerConfig
-from gpuslice_placer.engine.model.records import OUTSIDE, SLURM
+from gpuslice_placer.engine.model.records import OUTSIDE, SLURM, Dependency
 from gpuslice_placer.engine.placement.learner import WINDOW
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.audit import placer_audit_records
 from gpuslice_placer.writer.clock import StoredTimes, WallClock
+from gpuslice_placer.writer.dependencies import stored_predecessors
 from gpuslice_placer.writer.forecaster import Forecaster
 from gpuslice_placer.writer.pacer import Pacer
 from gpuslice_placer.writer.reader import Reader
@@ -40,6 +41,7 @@ _GROUP_CALLERS = 4
 _GROUP_STEP_S = 0.002
 _MAX_GROUP_STEPS = 10
 _SERVICE_SLICE = 128  # See `ServiceController`.
+_CHAIN_SLICE = 128  # See `Chains`.
 _HOSTS_PER_COMMIT = 32  # Watchers hear of at most so many hosts with one commit, since a host's view is large.
 
 
@@ -74,6 +76,7 @@ class Writer:
         self.engine = Engine(secrets.token_hex(4), self.clock.now(), policy, config)
         self.engine.clock.utc_offset = lambda at: time.localtime(at).tm_gmtoff
         self.engine.controller.slice_size = _SERVICE_SLICE
+        self.engine.chains.slice_size = _CHAIN_SLICE
         self._unpublished_hosts: dict[str, None] = {}  # Those that are left for later commits, the oldest first.
         self.listeners: list[Listener] = []
         self.failed_commits = Counter("gpuslice_failed_commits", "Commits that the store refused", registry=None)
@@ -114,7 +117,7 @@ class Writer:
             self.engine.reconcile()
             if self.engine.scheduler.overrun:
                 self.searcher.cycle_overran.set()
-            if self.engine.state.changes:
+            if self.engine.state.changes or self.engine.chains.missing:
                 self._wake.set()
 
     async def wait_durable(self) -> None:
@@ -157,7 +160,11 @@ class Writer:
                 await self._wake.wait()
                 self._wake.clear()
                 answered = len(self._next_waiters)
+                # These ended before this commit, so the history has their ends once it is over.
+                missing = list(self.engine.chains.missing.values())
                 await self._commit()
+                if missing or self.engine.chains.has_work:
+                    await self._continue_chains(missing)
                 if self._next_waiters and answered + len(self._next_waiters) >= _GROUP_CALLERS:
                     await self._wait_for_more_callers()
                 if self._unpublished_hosts:
@@ -165,6 +172,13 @@ class Writer:
                     self._wake.set()
         finally:
             self._thread.shutdown()
+
+    async def _continue_chains(self, missing: list[Dependency]) -> None:
+        """Give the engine the results that it lacks, and let it settle the next slice of dependants."""
+        await self.pacer.give_way()
+        for predecessor_id, stored in (await stored_predecessors(self.reader, missing)).items():
+            self.engine.chains.recall(predecessor_id, stored)
+        self.apply(lambda _: None)
 
     async def _wait_for_more_callers(self) -> None:
         """Put off the next commit while callers keep joining it, as PostgreSQL's `commit_delay` does.

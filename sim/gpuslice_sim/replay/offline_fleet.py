@@ -8,6 +8,7 @@ from uuid import NAMESPACE_OID, uuid5
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import agent_reports, resize
 from gpuslice_placer.engine.model.records import Device, Grant, Slot, replace
+from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.engine.shadow.forecast import Forecast, compute, confirmed_slot
 from gpuslice_placer.engine.shadow.snapshot import Shadow, Snapshot
 from gpuslice_sim.fleet import Fleet
@@ -30,6 +31,7 @@ class OfflineFleet:
     def __init__(self, fleet: Fleet) -> None:
         self.engine = Engine("0", policy=fleet.policy, config=fleet)
         self._policy = fleet.policy
+        self.ended_sweeps: list[Sweep] = []  # The fleet's owner takes them from here.
         self.runners = FakeRunners(self.engine)
         for name, spec in fleet.by_name().items():
             described = inventory(name, spec)
@@ -57,6 +59,7 @@ class OfflineFleet:
             changes = state.take_changes()
             for grant_id, (before, after) in changes.grants.items():
                 merge_change(changed, grant_id, before, after)
+            self.ended_sweeps += [sweep for _, sweep in changes.sweeps.values() if not sweep.live]
             if host_names := changes.hosts_to_sync | changes.hosts_to_publish:
                 self._confirm_slots(host_names)
 

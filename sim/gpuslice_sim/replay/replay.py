@@ -33,6 +33,7 @@ from gpuslice_shared.spec.service import ServiceSpec
 from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay import memory_use
 from gpuslice_sim.replay.events import Event
+from gpuslice_sim.replay.history import History
 from gpuslice_sim.replay.offline_fleet import GrantChanges, OfflineFleet, merge_change
 from gpuslice_sim.replay.reader import lines_with_progress, polled_lines
 from gpuslice_sim.replay.summary import Summary
@@ -47,6 +48,7 @@ class Replay:
         self.summary = Summary(self.engine)
         self._user = user_name(os.geteuid())  # The user of a request that names none.
         self._ended: dict[str, Grant] = {}  # The latest ended grant of each name, since the engine forgets them.
+        self._history = History()
         self._unreported: GrantChanges = {}  # The changes since the last answer.
         self._extra_fields: dict[str, Any] = {}  # What the next answer has besides `grants`.
 
@@ -72,7 +74,7 @@ class Replay:
         engine = self.engine
         submissions = [Submission(request, request.user or self._user) for request in event.requests or ()]
         spec = event.spec.sized() if event.spec else None
-        self._check(event, submissions, spec)
+        self._check(event, self._with_predecessors(submissions), spec)
         if event.at is not None:
             self._advance_to(event.at)
 
@@ -154,7 +156,7 @@ class Replay:
         """Apply the event if it is `acquire` or is about one grant, and return the grants that it names."""
         engine = self.engine
         if event.op == "acquire":
-            return engine.acquire(submissions, dry_run=bool(event.dry_run))
+            return engine.acquire(self._with_predecessors(submissions), dry_run=bool(event.dry_run))
         if not event.name:
             return []
         grant = engine.state.find(event.name)
@@ -207,6 +209,13 @@ class Replay:
             merge_change(self._unreported, grant_id, old, new)
             if not new.live:
                 self._ended[new.name] = new
+                self._history.add(new)
+        for sweep in self._fleet.ended_sweeps:
+            self._history.add(sweep)
+        self._fleet.ended_sweeps.clear()
+
+    def _with_predecessors(self, submissions: list[Submission]) -> list[Submission]:
+        return [self._history.with_predecessors(self.engine.state, each) for each in submissions]
 
     def _capacity(self, request: Request) -> dict[str, Any]:
         slots, by_host, reason = grant_handlers.capacity(self.engine, request, request.user or self._user)
