@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,9 +26,11 @@ ELSEWHERE = re.compile(r"systemctl|srun|sbatch|/opt/|--fence-logins|^make |bench
 PRINTS = {
     "README": ["trained with 10240", "granted"],
     "api": ['"state": "active"', "MIG-", "start job-1 on"],
-    "checkpoints": ["saved step 200"],
     "commands": [],
     "configuration": ["10 GiB"],
+    "howto/checkpoints": ["saved step 200", "stopped at step 200"],
+    "howto/laptop": ["trained with 20480", "2 commands"],
+    "howto/notebook": ["kernel with 10240", "12 GiB", "jupyter lab with 10240"],
     "install": ["GPU-"],
     "integration": ["docker run --rm --cgroup-parent", "podman run --cgroup-parent"],
     "jobs": ["trained with 20480", "3 commands", "2 commands", "trained with 40960", "rank 1"],
@@ -41,12 +44,18 @@ PRINTS = {
 }
 # What the reader fills in, or has done before. At some hours of the day, 07:00 is too near.
 FILLED = {
+    "$(hostname -s)": "old",
+    "mkdir -p ~/.config/gpuslice": "unset GPUSLICE_CONFIG XDG_STATE_HOME XDG_CONFIG_HOME; mkdir -p ~/.config/gpuslice",
+    "gpuslice update dev": "start-kernel; gpuslice update dev",
     "podman run": "gpuslice acquire --name NAME --memory 1GiB; podman run",
     "gpuslice update train --memory": "gpuslice acquire --name train --memory 18GiB; gpuslice update train --memory",
     "revoke ID": "revoke $(gpuslice token list | awk '/ ann /{print $1}')",
     "--deadline 07:00": "--deadline $(date -d 12hours +%H:%M)",
     "gpuslice service show chat": "gpuslice service show chat; kill $!; gpuslice service delete chat",
 }
+# Starts the kernel that the page on notebooks has added, as Jupyter would.
+START_KERNEL = """python -c 'import json, os, sys; argv = json.load(sys.stdin)["argv"]; os.execv(argv[0], argv)' \\
+    < ~/.local/share/jupyter/kernels/gpu/kernel.json"""
 
 
 def shown(page):
@@ -79,9 +88,17 @@ def reader(cluster, ssh, tmp_path):
         (model / "config.json").write_text(json.dumps(json.loads(next(models))["config"]))
     engines = {name: f'echo {name} "$@"' for name in ("docker", "podman")}
     programs = stand_ins(tmp_path / "bin", torchrun="echo rank $RANK", vllm="exec sleep 600", **engines)
+    stand_ins(programs, jupyter='echo "jupyter $1 with $GPUSLICE_MEMORY_MIB"', **{"start-kernel": START_KERNEL})
+    (tmp_path / "ipykernel_launcher.py").write_text("import os; print('kernel with', os.getenv('GPUSLICE_MEMORY_MIB'))")
+    (tmp_path / "project").symlink_to(tmp_path)
     path = f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     token = read_mapping(cluster.config)["token"]
-    return {"cwd": tmp_path, "env": cluster.env | ssh | {"PATH": path, "HF_HUB_CACHE": str(tmp_path), "TOKEN": token}}
+    # A login over ssh finds the same folder, cluster and programs.
+    login = {"PATH": path} | {name: cluster.env[name] for name in ("GPUSLICE_CONFIG", "XDG_STATE_HOME")}
+    variables = shlex.join(f"{name}={value}" for name, value in login.items())
+    remote = f"cd {shlex.quote(str(tmp_path))} && exec env {variables} {ssh['GPUSLICE_REMOTE']}"
+    own = {"HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "TOKEN": token, "GPUSLICE_REMOTE": remote}
+    return {"cwd": tmp_path, "env": cluster.env | ssh | login | own}
 
 
 @pytest.mark.ssh
@@ -143,7 +160,7 @@ def test_the_diagram_of_states_has_the_lifecycles_transitions():
 
 
 def test_the_readme_links_every_page():
-    linked = set(re.findall(r"\]\((?:docs/)?(\w+)\.md", PAGES["README"].read_text()))
+    linked = set(re.findall(r"\]\((?:docs/)?([\w/]+)\.md", PAGES["README"].read_text()))
     assert PAGES.keys() - linked == {"README"}
 
 

@@ -7,6 +7,7 @@ from testkit.paths import REPOSITORY
 
 ROOT = REPOSITORY
 PAGES = {path.stem: path for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
+PAGES |= {f"howto/{path.stem}": path for path in sorted(ROOT.glob("docs/howto/*.md"))}
 
 
 def blocks(page, language="sh"):
