@@ -79,6 +79,17 @@ class Notice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dependency:
+    """A grant or a sweep that another grant comes after, with its result once that is known."""
+
+    id: str
+    name: str
+    needs_success: bool  # True for `after`, and false for `after_any`.
+    is_sweep: bool
+    result: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Device:
     """One device of a slot: a whole GPU, a MIG instance, an MPS share or a time-slice share."""
 
@@ -148,6 +159,7 @@ class Grant:
     deadline: float | None = None
     grace_seconds: float | None = None
     checkpointed_at: float | None = None
+    dependencies: tuple[Dependency, ...] = ()
     attempts: int = 0  # How many attempts at its work have started.
     retries: int = 0
     retrying: bool = False  # Its last attempt has gone wrong, and the next has yet to start.

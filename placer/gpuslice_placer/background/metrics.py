@@ -158,7 +158,7 @@ def _grants(engine: Engine) -> Steps[list[GaugeMetricFamily]]:
         states[grant.state] += 1
         if grant.state == "active":
             idle_count += waste.is_idle(grant, idle.measured(state, grant))
-        elif grant.state == "pending":
+        elif grant.state == "pending" and not grant.held:
             key = (grant.request.queue,)
             waited = engine.now - max(grant.waits_since, grant.earliest or 0)
             longest[key] = max(longest.get(key, 0), waited)

@@ -82,6 +82,10 @@ def view_without_request(state: State, grant: Grant) -> View:
         "use": use_view(idle.measured(state, grant)),
     }
     # Few grants have these, and replay prints every key of every view.
+    if grant.dependencies:
+        view["dependencies"] = [
+            {key: value for key, value in vars(each).items() if key != "cause"} for each in grant.dependencies
+        ]
     if grant.result:
         view["result"] = grant.result
     if request.grace is not None:

@@ -549,6 +549,7 @@ class Grant(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
     RETRYING_FIELD_NUMBER: _builtins.int
+    DEPENDENCIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """It is empty in a dry run."""
     name: _builtins.str
@@ -607,6 +608,10 @@ class Grant(_message.Message):
     def request(self) -> Global___Request:
         """The fields that it was submitted with, without defaults or later updates."""
 
+    @_builtins.property
+    def dependencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Dependency]:
+        """Its request's `after` and `after_any`, bound to ids."""
+
     def __init__(
         self,
         *,
@@ -642,10 +647,11 @@ class Grant(_message.Message):
         attempts: _builtins.int = ...,
         retries: _builtins.int = ...,
         retrying: _builtins.bool = ...,
+        dependencies: _abc.Iterable[Global___Dependency] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "dependencies", b"dependencies", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpointed_at: _TypeAlias = _typing.Literal["checkpointed_at"]  # noqa: Y015
     _WhichOneofArgType__checkpointed_at: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at"]  # noqa: Y015
@@ -709,6 +715,44 @@ class Grant(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__use) -> _WhichOneofReturnType__use | None: ...
 
 Global___Grant: _TypeAlias = Grant  # noqa: Y015
+
+@_typing.final
+class Dependency(_message.Message):
+    """A grant or a sweep that another grant comes after."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    NEEDS_SUCCESS_FIELD_NUMBER: _builtins.int
+    IS_SWEEP_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """It is empty in a dry run."""
+    name: _builtins.str
+    needs_success: _builtins.bool
+    """True for `after`, and false for `after_any`."""
+    is_sweep: _builtins.bool
+    result: _builtins.str
+    """Its result, once that is known. A sweep's is succeeded or failed."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        needs_success: _builtins.bool = ...,
+        is_sweep: _builtins.bool = ...,
+        result: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_result", b"_result", "id", b"id", "is_sweep", b"is_sweep", "name", b"name", "needs_success", b"needs_success", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__result: _TypeAlias = _typing.Literal["result"]  # noqa: Y015
+    _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__result) -> _WhichOneofReturnType__result | None: ...
+
+Global___Dependency: _TypeAlias = Dependency  # noqa: Y015
 
 @_typing.final
 class MeasuredUse(_message.Message):
