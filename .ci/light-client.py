@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -62,6 +63,11 @@ def check_commands() -> None:
     gpuslice("run", "--detach", "--name", "job", "--memory", "1GiB", "--", "echo", "from the job")
     gpuslice("wait", "job")
     assert "from the job" in gpuslice("logs", "job")
+    # In place of ssh, a shell starts the light client as the far side.
+    os.environ["GPUSLICE_SSH"] = """sh -c 'exec sh -c "$4"' ssh"""
+    os.environ["GPUSLICE_REMOTE"] = f"{sys.executable} -m gpuslice"
+    gpuslice("run", "--via", "a", "--name", "far", "--memory", "1GiB", "--each", "from afar", "--", "echo")
+    assert "from afar" in gpuslice("logs", "--via", "a", "--follow", "far")
     gpuslice("acquire", "--dry-run", "-f", EXAMPLES / "notebook.yaml")
     assert "A100" in gpuslice("status")
     assert "memory" in json.loads(gpuslice("schema", "request"))["properties"]
