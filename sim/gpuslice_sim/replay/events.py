@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from gpuslice._service_file import ServiceFile
 from gpuslice_shared.spec.fields import AnyCase, Duration, DurationOrZero, InputModel, KeyProblem, Many, Name, Size
-from gpuslice_shared.spec.request import MAX_BATCH, MAX_MEMBERS, Priority, Request, Update
+from gpuslice_shared.spec.request import MAX_BATCH, MAX_MEMBERS, MAX_RUNNING, Priority, Request, Update
 from gpuslice_shared.spec.service import Figure, Replicas, Scale
 
 # For each op, the key that it requires, if any, and the keys that it may have besides `op` and `at`.
@@ -16,7 +16,7 @@ _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "release": ("name", ("member", "exit_code")),
     "renew": ("name", ()),
     "checkpointed": ("name", ()),
-    "update": ("name", ("time_limit", "priority", "memory")),
+    "update": ("name", ("time_limit", "priority", "memory", "max_running")),
     "use": ("name", ("memory", "member")),
     "host_down": ("host", ()),
     "host_up": ("host", ()),
@@ -31,6 +31,7 @@ _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "show": (None, ()),
     "queues": (None, ()),
     "services": (None, ()),
+    "sweeps": (None, ()),
     "plan": (None, ()),
 }
 
@@ -42,7 +43,7 @@ class Event(InputModel):
     at: Annotated[float, Field(ge=0, le=10**12)] | None = None  # In seconds on the virtual clock.
     requests: Annotated[tuple[Request, ...], Field(max_length=MAX_BATCH)] | None = None
     request: Request | None = None
-    name: Name | None = None  # The name of a grant.
+    name: Name | None = None  # The name of a grant or, with `max_running`, of a sweep.
     host: Name | None = None
     member: Annotated[int, Field(ge=0, lt=MAX_MEMBERS)] | None = None
     exit_code: Annotated[int, Field(ge=0, le=255)] | None = None
@@ -50,6 +51,7 @@ class Event(InputModel):
     time_limit: Duration | None = None
     priority: Priority | None = None
     memory: Size | None = None
+    max_running: Annotated[int, Field(ge=0, le=MAX_RUNNING)] | None = None
     spec: ServiceFile | None = None
     startup: DurationOrZero = 0  # How long the replicas of `spec` take to get ready.
     service: Name | None = None
@@ -78,6 +80,8 @@ class Event(InputModel):
             raise KeyProblem("memory", "is required for use")
         if self.exit_code is not None and self.member is not None:
             raise KeyProblem("exit_code", "is for the whole grant, not a member")
+        if self.max_running is not None and self.model_fields_set & {"time_limit", "priority", "memory"}:
+            raise KeyProblem("max_running", "is for a sweep, and does not go with a grant's terms")
         unexpected = self.model_fields_set - {"op", "at", required, *optional}
         if unexpected:
             raise KeyProblem(min(unexpected), f"does not go with {self.op}")

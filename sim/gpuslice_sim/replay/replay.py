@@ -24,6 +24,7 @@ from gpuslice_placer.views.grants import reason_view, view_without_request
 from gpuslice_placer.views.plan import plan_view
 from gpuslice_placer.views.queues import defrag_view, queues_view
 from gpuslice_placer.views.services import losses_view, service_view
+from gpuslice_placer.views.sweeps import sweep_view
 from gpuslice_shared.base.errors import BadInput, Blocked, Error, NotFound
 from gpuslice_shared.base.users import user_name
 from gpuslice_shared.spec import files
@@ -37,6 +38,7 @@ from gpuslice_sim.replay.history import History
 from gpuslice_sim.replay.offline_fleet import GrantChanges, OfflineFleet, merge_change
 from gpuslice_sim.replay.reader import lines_with_progress, polled_lines
 from gpuslice_sim.replay.summary import Summary
+from gpuslice_sim.replay.sweeps import live_sweep
 
 
 class Replay:
@@ -75,10 +77,13 @@ class Replay:
         submissions = [Submission(request, request.user or self._user) for request in event.requests or ()]
         spec = event.spec.sized() if event.spec else None
         self._check(event, self._with_predecessors(submissions), spec)
+        capped = None if event.max_running is None else live_sweep(engine.state, self._user, event.name or "")
         if event.at is not None:
             self._advance_to(event.at)
 
-        named = self._apply_to_grants(event, submissions)
+        named = [] if capped else self._apply_to_grants(event, submissions)
+        if capped and capped.id in engine.state.sweeps:  # It may have ended while the time passed.
+            engine.sweeps.set_cap(engine.state.sweeps[capped.id], event.max_running or 0)
         self._apply_to_fleet(event)
         self._apply_to_services(event, spec)
         self._reconcile()
@@ -88,6 +93,10 @@ class Replay:
 
         if event.op == "plan":
             self._extra_fields = {"plan": plan_view(engine)}
+        elif capped or event.op == "sweeps":
+            sweeps = [sweep for sweep in engine.state.sweeps.values() if capped is None or sweep.id == capped.id]
+            sweeps.sort(key=lambda sweep: (sweep.created_at, sweep.key))
+            self._extra_fields = {"sweeps": [sweep_view(engine.state, sweep) for sweep in sweeps]}
         elif event.op.startswith("service"):
             self._extra_fields = {"services": self._service_views(event, spec)}
         changed = self._unreported
@@ -113,6 +122,8 @@ class Replay:
         engine = self.engine
         if event.at is not None and event.at < engine.now:
             raise BadInput(f"at: {event.at:g} is before {engine.now:g}, and time never falls")
+        if event.max_running is not None:
+            return  # Its name is a sweep's, which `apply` looks up next.
         if event.host:
             hosts.host_named(engine, event.host)
         if event.name and not (engine.state.find(event.name) or event.name in self._ended):

@@ -163,3 +163,21 @@ def test_capacity_counts_what_fits_and_a_bare_request_is_shown_its_place(send):
     answer = Replay(Fleet.parse(FLEET)).answer(b'{"op": "capacity", "request": {"memory": "4GiB"}}')
     assert answer["capacity"] == {"slots": 2, "hosts": {"n": 2}, "reason": None}
     assert '"requests": [{' in send(op="acquire", memory="4GiB")
+
+
+def test_a_sweep_is_capped_updated_and_counted():
+    replay = Replay(Fleet.parse(FLEET))
+
+    def send(**event):
+        return replay.answer(json.dumps(event).encode())
+
+    job = {"memory": "1GiB", "wait": True, "tags": {"sweep": "grid"}, "max_running": 1}
+    grants = send(op="acquire", requests=[job | {"name": name} for name in "abc"])["grants"]
+    assert [grant["state"] for grant in grants] == ["active", "pending", "pending"]
+    answer = send(op="update", name="grid", max_running=2)
+    assert ([grant["name"] for grant in answer["grants"]], answer["sweeps"][0]["max_running"]) == (["b"], 2)
+    send(op="release", name="a", exit_code=1)
+    (sweep,) = send(op="sweeps")["sweeps"]
+    assert (sweep["jobs"], sweep["states"], sweep["results"]) == (3, {"active": 2}, {"failed": 1})
+    assert "no live sweep" in send(op="update", at=5, name="b", max_running=2)["error"]
+    assert replay.engine.now == 0
