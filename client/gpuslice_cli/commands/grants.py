@@ -1,4 +1,4 @@
-"""The commands for grants: `acquire`, `show`, `explain`, `renew`, `update`, `release`, `list` and `watch`."""
+"""The commands for grants: `acquire`, `explain`, `renew`, `update`, `release`, `list` and `watch`."""
 
 from __future__ import annotations
 
@@ -21,10 +21,9 @@ from gpuslice_cli.render.text import (
     describe_forecast,
     local_time,
     print_grant,
-    print_hostfile,
     print_json,
 )
-from gpuslice_shared.base.errors import BadInput, Blocked, Error, NotFound, Unavailable
+from gpuslice_shared.base.errors import Error, NotFound, Unavailable
 from gpuslice_shared.base.states import STATES
 from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import format_duration
@@ -113,24 +112,6 @@ def _acquire_one(client: Client, request: Any, *, dry_run: bool) -> Grant:
         return client.acquire(on_pending=partial(announce_wait, client), **request)
     except Refused as refused:
         return refused.grant
-
-
-@click.command()
-@name_argument
-@click.option("--hostfile", is_flag=True, help="Print a hostfile for MPI, with a slot for each GPU.")
-@options.as_json
-def show(name: str, hostfile: bool, as_json: bool) -> None:
-    """Show a grant, with its slots' environment."""
-    if hostfile and as_json:
-        raise BadInput("give --hostfile or --json, not both")
-    with Client() as client:
-        grant = client.get(name)
-    if not hostfile:
-        print_grant(grant, as_json=as_json, detailed=True)
-    elif grant.state == "active":
-        print_hostfile(grant)
-    else:
-        raise Blocked(f"{name} is {grant.state}, not active")
 
 
 @click.command()

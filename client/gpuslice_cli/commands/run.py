@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from shlex import quote
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
@@ -28,14 +28,18 @@ from gpuslice_cli.commands.grants import announce_wait, file_option, load_reques
 from gpuslice_cli.commands.via import arrival, destination, hand_over, via_option
 from gpuslice_launcher.foreground import local
 from gpuslice_launcher.foreground.lease import BlockedSignals, run_under_lease
-from gpuslice_launcher.process import journald
+from gpuslice_launcher.process import command_records, journald
 from gpuslice_launcher.process.command import Command, ProcessContext, report_exec_failure
+from gpuslice_launcher.process.command_records import CommandRecord
 from gpuslice_shared.base.errors import BadInput, Denied, Error
 from gpuslice_shared.base.slot_env import allowance
 from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import counted, parse_size, some
 
-_FOREGROUND_TTL = "30s"
+if TYPE_CHECKING:
+    from gpuslice_launcher.detached.spool import DetachedJob
+
+FOREGROUND_TTL = "30s"
 _MAX_HOSTS_NAMED = 5
 _SIZE_UNITS = ("g", "gb", "gib", "m", "mb", "mib")
 
@@ -53,6 +57,15 @@ def _variables(_context: object, _parameter: object, values: Sequence[str]) -> d
     return variables
 
 
+env_option = click.option(
+    "--env",
+    multiple=True,
+    callback=_variables,
+    metavar="NAME[=VALUE]",
+    help="A variable for a detached command. Without a value, it has the one that it has here.",
+)
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.request
 @file_option
@@ -67,13 +80,7 @@ def _variables(_context: object, _parameter: object, values: Sequence[str]) -> d
 @click.option("--anywhere", is_flag=True, help="Take a slot on any host, and start COMMAND there over ssh.")
 @via_option
 @click.option("--chdir", metavar="DIR", help="A detached command's folder. With --via, it starts from your home there.")
-@click.option(
-    "--env",
-    multiple=True,
-    callback=_variables,
-    metavar="NAME[=VALUE]",
-    help="A variable for a detached command. Without a value, it has the one that it has here.",
-)
+@env_option
 @options.indices
 @options.command
 def run(
@@ -119,11 +126,11 @@ def run(
     request = {"wait": True} | load_request(file, options.given(flags))
     asked_hosts = request.get("hosts")
     if anywhere:
-        _check_anywhere(config)
+        check_anywhere(config)
     else:
-        request = _restrict_to_this_host(request, local_agents(config.agents))
+        request = restrict_to_this_host(request, local_agents(config.agents))
 
-    explain_wait = partial(_explain_wait, request=request, asked_hosts=asked_hosts, anywhere=anywhere)
+    explain_wait = partial(tell_of_wait, request=request, asked_hosts=asked_hosts, anywhere=anywhere)
 
     if context:
         context.env.update(env if chdir is None else {"PWD": context.folder} | env)
@@ -134,7 +141,7 @@ def run(
     journald.keep_output_in_unit()
     signals = BlockedSignals.block()
     with Client(config_path) as client:
-        request = {"ttl": _FOREGROUND_TTL} | request
+        request = {"ttl": FOREGROUND_TTL} | request
         return _run_in_foreground(client, request, commands[0], signals, explain_wait, anywhere=anywhere)
 
 
@@ -171,7 +178,7 @@ def _expand_sweep(command: Sequence[str], each: Sequence[str], file: IO[bytes] |
     return [sweep.expand(command, row) for row in rows]
 
 
-def _restrict_to_this_host(request: dict[str, Any], agents: Mapping[str, Path]) -> dict[str, Any]:
+def restrict_to_this_host(request: dict[str, Any], agents: Mapping[str, Path]) -> dict[str, Any]:
     """Return the request, limited to the hosts whose agents are local. Only simulated hosts can be more than one."""
     if request.get("members", 1) > 1 or request.get("roles"):
         raise BadInput("members: a gang needs --anywhere, which starts the command in each member")
@@ -183,7 +190,7 @@ def _restrict_to_this_host(request: dict[str, Any], agents: Mapping[str, Path]) 
     return request | {"hosts": hosts}
 
 
-def _check_anywhere(config: _config.ClientConfig) -> None:
+def check_anywhere(config: _config.ClientConfig) -> None:
     """Raise if ssh is missing, and warn if the user has no token with which to get slots on other hosts."""
     from gpuslice_launcher.foreground.ssh import ssh_command
 
@@ -220,15 +227,31 @@ def _detach(
     cpus = sorted(os.sched_getaffinity(0))
     log_limit_mib = log_limit_mib or logs.DEFAULT_LIMIT_MIB
     jobs = [DetachedJob(command, context, anywhere, log_limit_mib, cpus) for command in commands]
+    pairs = list(zip(requests, jobs, strict=True))
+    return submit_detached(config, name, pairs, explain_wait, is_sweep=is_sweep, must_be_free=True)
+
+
+def submit_detached(
+    config: Path,
+    name: str,
+    jobs: Sequence[tuple[Any, "DetachedJob"]],
+    explain_wait: Callable[[Client, Grant], None],
+    *,
+    is_sweep: bool,
+    must_be_free: bool,
+) -> int:
+    """Submit each job with its request, and print `name`. Without `must_be_free`, the jobs may join a live sweep."""
+    from gpuslice_launcher.detached import submit, sweep
 
     # These signals now raise KeyboardInterrupt, as Ctrl-C does, so that a half-submitted sweep is withdrawn.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     with Client(config) as client:
-        if is_sweep:
-            sweep.require_free_name(client, name)
-        grants = submit.submit(client, config, list(zip(requests, jobs, strict=True)))
+        if is_sweep and must_be_free:
+            first_request, _ = jobs[0]
+            sweep.require_free_name(client, name, first_request.get("user"))
+        grants = submit.submit(client, config, jobs)
         pending = [grant for grant in grants if grant.state == "pending"]
         if pending:
             explain_wait(client, pending[0])
@@ -257,7 +280,18 @@ def _run_in_foreground(
         launch = ssh.launch
 
     attempt = Attempt(request, sole=True)
-    wait_for_grant = partial(_internal.acquire, client, attempt, partial(explain_wait, client))
+
+    def record(grant: Grant) -> Grant:
+        with suppress(FileNotFoundError):  # A command may run in a folder that has been deleted.
+            kept = CommandRecord(command.words, str(Path.cwd()), command.indices, anywhere, log_limit_mib=None)
+            command_records.save({grant.id: kept})
+        return grant
+
+    def acquire() -> Grant:
+        # The command is recorded as soon as there is a grant, so that `show` has it during the wait too.
+        return record(_internal.acquire(client, attempt, lambda grant: explain_wait(client, record(grant))))
+
+    wait_for_grant: Callable[[], Grant] = acquire
     while True:
         try:
             grant = _wait_interruptibly(client, wait_for_grant, attempt, signals)
@@ -281,7 +315,7 @@ def _die_of_sigint() -> None:
     signal.raise_signal(signal.SIGINT)
 
 
-def _explain_wait(client: Client, grant: Grant, *, request: Any, asked_hosts: list[str] | None, anywhere: bool) -> None:
+def tell_of_wait(client: Client, grant: Grant, *, request: Any, asked_hosts: list[str] | None, anywhere: bool) -> None:
     """Say why the grant waits. If `run` tied it to this host, also name the other hosts that have room for it.
 
     `asked_hosts` are the hosts that the user gave, if any. No host outside them is named.

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Iterable
+from shlex import quote
+from typing import Any
 
 import click
 
@@ -26,7 +29,32 @@ _ENFORCEMENT_PHRASES = {
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
     """Print the value as JSON. It may hold the client's dataclasses."""
-    click.echo(json.dumps(value, default=asdict, indent=indent))
+    click.echo(json.dumps(value, default=_fields_of, indent=indent))
+
+
+def _fields_of(value: Any) -> dict[str, object]:
+    """Return a dataclass's fields. Unlike `asdict`, this copies nothing, which matters in a long listing."""
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+def shell_words(words: Iterable[str]) -> str:
+    """Return the words as bash would read them, on one line and without any character that a terminal would obey."""
+
+    def escaped(character: str) -> str:
+        if character.isprintable() and character not in "\\'":
+            return character
+        return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+
+    return " ".join(quote(word) if word.isprintable() else f"$'{''.join(map(escaped, word))}'" for word in words)
+
+
+def describe_request(request: dict[str, Any]) -> str:
+    """Return a request's fields on one line. Its name is left out, since a grant's headline has that."""
+    return "; ".join(
+        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in request.items()
+        if key != "name"
+    )
 
 
 def local_time(at: float | None) -> str:
@@ -130,6 +158,8 @@ def print_grant(grant: Grant, *, as_json: bool, detailed: bool = False, verb: st
     click.echo(headline(grant, verb))
     if detailed:
         click.echo(f"  {_describe_owner_and_times(grant)}")
+        if request := describe_request(grant.request or {}):
+            click.echo(f"  Request: {request}")
     for rank, slot in enumerate(grant.slots):
         click.echo(f"  {_describe_member(grant, rank)}")
         if detailed:

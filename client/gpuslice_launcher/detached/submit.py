@@ -11,6 +11,8 @@ from gpuslice._models import Grant, Refused, RequestFields
 from gpuslice._sync import Client
 from gpuslice_launcher.detached.logs import JobLog
 from gpuslice_launcher.detached.spool import DetachedJob, Spool
+from gpuslice_launcher.process import command_records
+from gpuslice_launcher.process.command_records import CommandRecord
 from gpuslice_shared.base.errors import Error
 from gpuslice_shared.base.progress import Progress
 from gpuslice_shared.base.states import DETACHED_TAG
@@ -36,7 +38,9 @@ def submit(client: Client, config: Path, jobs: Sequence[tuple[RequestFields, Det
                     raise Refused(grant)
                 grants.append(grant)
                 JobLog.create(grant, attempt)
-            spool.add({grant.id: job for grant, (_, job) in zip(grants, jobs, strict=True)})
+            by_id = {grant.id: job for grant, (_, job) in zip(grants, jobs, strict=True)}
+            command_records.save({grant_id: _record_of(job) for grant_id, job in by_id.items()})
+            spool.add(by_id)
         spool.ensure_dispatcher()
     except BaseException:
         for grant in grants:
@@ -47,6 +51,11 @@ def submit(client: Client, config: Path, jobs: Sequence[tuple[RequestFields, Det
         _withdraw(bulk, attempt, answered=names[: len(grants)], unanswered=names[len(grants) : len(grants) + CHUNK])
         raise
     return grants
+
+
+def _record_of(job: DetachedJob) -> CommandRecord:
+    command = job.command
+    return CommandRecord(command.words, job.surroundings.folder, command.indices, job.anywhere, job.log_limit_mib)
 
 
 def _withdraw(bulk: Bulk, attempt: str, *, answered: list[str], unanswered: list[str]) -> None:

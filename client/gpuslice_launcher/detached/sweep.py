@@ -15,11 +15,13 @@ from gpuslice._models import Grant
 from gpuslice._sync import Client
 from gpuslice_shared.base.errors import BadInput, Conflict, NotFound
 from gpuslice_shared.base.progress import Progress
-from gpuslice_shared.base.units import MIB
+from gpuslice_shared.base.states import STATES
+from gpuslice_shared.base.units import MIB, some
 
 MAX_JOBS = 50_000
 MAX_FILE_BYTES = 16 * MIB
 _MAX_LINE_LENGTH = 2**17  # Linux allows one argument of a command no more bytes than this.
+_MAX_USERS_NAMED = 10
 _NO_WORDS = re.compile(r"\s*(#|$)")
 _COMMENT = re.compile(r"\s*#")
 _PLACEHOLDER = "{}"
@@ -105,53 +107,86 @@ def request_fields(name: str, size: int, tags: dict[str, str]) -> list[dict[str,
     return [{"name": f"{name}-{number}", "tags": tags} for number in range(1, size + 1)]
 
 
-def require_free_name(client: Client, name: str) -> None:
-    """Raise Conflict if a sweep of that name still has a live grant."""
-    if live := client.grants(tags={_NAME_TAG: name}):
+def require_free_name(client: Client, name: str, user: str | None = None) -> None:
+    """Raise Conflict if the user's sweep of that name still has a live grant. The default user is the caller."""
+    if live := client.grants(user=user or client.info().user, tags={_NAME_TAG: name}):
         raise Conflict(f"name: {live[0].name} of the sweep {name!r} is still {live[0].state}; choose another name")
 
 
 def resolve_names(client: Client, names: Iterable[str]) -> list[Grant]:
     """Return the grants that the names stand for, each once. A name may be a grant's or a sweep's."""
-    by_id = {grant.id: grant for name in names for grant in _resolve_name(client, name)}
+    caller = client.info().user
+    by_id = {grant.id: grant for name in names for grant in _resolve_name(client, caller, name)}
     return list(by_id.values())
 
 
-def _resolve_name(client: Client, name: str) -> list[Grant]:
-    """Return the grant or the sweep of that name. If both exist, a live one wins, the grant first; else the newer."""
-    grant = _find_grant(client, name)
-    if grant and grant.live:
+def _resolve_name(client: Client, caller: str, name: str) -> list[Grant]:
+    """Return the grant or the sweep of that name. The caller's own comes first, even if it has ended.
+
+    If one user has both, a live one wins, the grant first; else the newer.
+    """
+    try:
+        grant = _find_grant(client, name)
+    except Conflict:  # Several other users have such a grant, so only the caller's own sweep can be meant.
+        sample = _find_any_of_sweep(client, caller, name, only_own=True)
+        if sample is None:
+            raise
+        return _grants_of_sweep(client, name, sample)
+    is_own = grant is not None and grant.user == caller
+    if grant and (grant.id == name or (is_own and grant.live)):
         return [grant]
-    if sample := _find_any_of_sweep(client, name):
-        members = _grants_of_sweep(client, name, sample)
-        if grant is None or grant.created_at < sample.created_at or any(member.live for member in members):
-            return members
-    if grant is None:
-        raise NotFound(f"name: no grant or sweep is named {name!r}")
-    return [grant]
+    sample = _find_any_of_sweep(client, caller, name, only_own=is_own)
+    if sample is None:
+        if grant is None:
+            raise NotFound(f"name: no grant or sweep is named {name!r}")
+        return [grant]
+    if grant and sample.user not in (caller, grant.user):
+        raise Conflict(f"name: {name!r} is both {sample.user}'s sweep and {grant.user}'s grant {grant.id}")
+    members = _grants_of_sweep(client, name, sample)
+    if grant is None or grant.user != sample.user:
+        return members
+    is_sweep_first = grant.created_at < sample.created_at or any(member.live for member in members)
+    return members if is_sweep_first and not grant.live else [grant]
 
 
-def _find_any_of_sweep(client: Client, name: str) -> Grant | None:
-    """Return one grant of the newest sweep of that name. Its tags give the sweep's size."""
-    for number in (1, 2):
-        candidate = _find_grant(client, f"{name}-{number}")
-        if candidate and candidate.tags.get(_NAME_TAG) == name:
-            return candidate
+def _find_any_of_sweep(client: Client, caller: str, name: str, *, only_own: bool) -> Grant | None:
+    """Return one grant of the caller's newest sweep of that name, or else of the only other user's."""
+    first = ambiguity = None
+    try:
+        candidates = (_find_grant(client, f"{name}-{number}") for number in (1, 2))
+        first = next((grant for grant in candidates if grant and grant.tags.get(_NAME_TAG) == name), None)
+    except Conflict as error:
+        ambiguity = error
+    if first and first.user == caller:
+        return first
     # The first jobs may have left the history, or their names may have been used again.
-    return next(iter(client.grants(tags={_NAME_TAG: name})), None)
+    live = {grant.user: grant for grant in client.grants(tags={_NAME_TAG: name})}
+    if caller in live or only_own:
+        return live.get(caller)
+    if len(live) > 1:
+        users = some(sorted(live), _MAX_USERS_NAMED)
+        raise Conflict(f"name: {users} each have a sweep named {name!r}; see `gpuslice list --user USER` for its ids")
+    if ambiguity and not live:
+        raise ambiguity
+    return first or next(iter(live.values()), None)
 
 
 def _grants_of_sweep(client: Client, name: str, sample: Grant) -> list[Grant]:
     """Return all grants of the sweep that `sample` belongs to.
 
-    They are fetched by name, since a search by tag through all ended grants is slow. So a job that its user has retried
-    by hand, under the same name, counts as the sweep's.
+    They are fetched by name, since a search by tag through all ended grants is slow. So a job that its user has run
+    again, under the same name, counts as the sweep's. The search is left for names that other users have too.
     """
     size_tag = sample.tags.get(_SIZE_TAG, "")
     size = int(size_tag) if _SIZE.fullmatch(size_tag) else 0
-    with Progress(f"looking up {name}", size) as progress:
-        found = progress.each(Bulk(client).get([f"{name}-{number}" for number in range(1, size + 1)]))
-        return [grant for grant in found if grant.user == sample.user] or [sample]
+    names = [f"{name}-{number}" for number in range(1, size + 1)]
+    with suppress(Conflict), Progress(f"looking up {name}", size) as progress:
+        found = list(progress.each(Bulk(client).get(names)))
+        if all(grant.user == sample.user for grant in found):
+            return found or [sample]
+    tagged = client.grants(states=STATES, user=sample.user, tags={_NAME_TAG: name}, limit=2 * MAX_JOBS)
+    newest = {grant.name: grant for grant in sorted(tagged, key=lambda grant: grant.created_at)}
+    return [newest[each] for each in names if each in newest] or [sample]
 
 
 def _find_grant(client: Client, name: str) -> Grant | None:
