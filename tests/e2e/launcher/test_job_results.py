@@ -42,9 +42,9 @@ def test_a_command_that_the_memory_watch_stops_is_out_of_memory(cluster):
 def test_grants_without_a_command(cluster):
     client = cluster.client
     request = {"memory": "1GiB", "tags": {"kind": "bare"}}
-    with client.lease(name="done", **request):
+    with client.hold(name="done", **request):
         pass
-    with pytest.raises(KeyError), client.lease(name="raised", **request):
+    with pytest.raises(KeyError), client.hold(name="raised", **request):
         raise KeyError
     client.acquire(name="unwanted", **request)
     with pytest.raises(BadInput, match="give the exit code 0"):
