@@ -181,3 +181,20 @@ def test_a_sweep_is_capped_updated_and_counted():
     assert (sweep["jobs"], sweep["states"], sweep["results"]) == (3, {"active": 2}, {"failed": 1})
     assert "no live sweep" in send(op="update", at=5, name="b", max_running=2)["error"]
     assert replay.engine.now == 0
+
+
+def test_a_releases_exit_code_and_a_use_past_the_grant_decide_the_result():
+    replay = Replay(Fleet.parse(FLEET))
+
+    def answer(**event):
+        return replay.answer(json.dumps(event).encode())
+
+    answer(op="acquire", requests=[{"name": name, "memory": "1GiB"} for name in "abcd"])
+    assert "not a member" in str(answer(op="release", name="a", member=0, exit_code=1)["error"])
+    ends = [
+        answer(op="release", name="a"),
+        answer(op="release", name="b", exit_code=0),
+        answer(op="release", name="c", exit_code=2),
+        answer(op="use", name="d", memory="2GiB"),
+    ]
+    assert [end["grants"][0]["result"] for end in ends] == ["succeeded", "succeeded", "failed", "out_of_memory"]
