@@ -26,7 +26,7 @@ def needed_by(message: Message) -> dict[str, str]:
         return {"memory": TAKES_RESIZE} if message.HasField("memory") else {}
     if isinstance(message, pb.ListRequest):
         return {"results": TAKES_RESULTS} if message.results else {}
-    needed = {}
+    needed: dict[str, str] = {}
     for request in _requests_in(message):
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}
         if request.HasField("grace"):
