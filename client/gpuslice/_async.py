@@ -136,8 +136,9 @@ class AsyncClient:
         timeout: float | None = 60,
         exit_code: int | None = None,
         result: str | None = None,
+        attempt_number: int | None = None,
     ) -> Grant:
-        return await self._run(self._flows.release(name, member, timeout, exit_code, result))
+        return await self._run(self._flows.release(name, member, timeout, exit_code, result, attempt_number))
 
     async def attach(self, name: str, pid: int | None = None, *, member: int | None = None) -> Slot:
         return await asyncio.to_thread(adopt, self._flows.access.agents, await self.get(name), member, pid)

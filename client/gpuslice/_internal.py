@@ -29,7 +29,7 @@ def acquire(client: Client, attempt: Attempt, on_pending: Callable[[Grant], obje
 
 
 def wait_for_restart(client: Client, preempted: Grant) -> Grant:
-    """Wait until a grant that was preempted and requeued is active again, or raise Refused."""
+    """Wait until a grant that was requeued, or is retried, is active again, or raise Refused."""
     return client._run(client._flows.resume(preempted))
 
 

@@ -241,7 +241,10 @@ class Flows:
         return grant
 
     def resume(self, stopped: Grant) -> Flow[Grant]:
-        """Wait until a grant that was preempted and requeued is active again."""
+        """Wait until a grant that was requeued, after a preemption or for a retry, is active again."""
+        if stopped.retries:
+            with suppress(Unavailable):  # A retry waits for a renewal, and the wait below makes its first only later.
+                yield from self.renew(stopped.id)
         grant = yield from self._wait_for_start(replace(stopped, state="pending"), inf)
         if grant.state != "active":
             raise Refused(grant)
@@ -277,11 +280,24 @@ class Flows:
         return self._model("Wait", pb.WaitRequest(name=name, timeout_seconds=timeout), _call_timeout(timeout))
 
     def release(
-        self, name: str, member: int | None, timeout: float | None, code: int | None = None, result: str | None = None
+        self,
+        name: str,
+        member: int | None,
+        timeout: float | None,
+        code: int | None = None,
+        result: str | None = None,
+        attempt_number: int | None = None,
     ) -> Flow[Grant]:
         code = shell_code(code) if isinstance(code, int) else code
         fields = {"name": name, "member": member, "timeout_seconds": timeout, "exit_code": code, "result": result}
-        return self._model("Release", build_message(pb.ReleaseRequest, fields), _call_timeout(timeout))
+        message = build_message(pb.ReleaseRequest, fields | {"attempt_number": attempt_number or None})
+        if code is not None and attempt_number is None:
+            # The call may be repeated after the next attempt has started, and must not be taken for that one's end.
+            current = yield from self.get(name)
+            if current.retries and current.attempts:
+                message.attempt_number = current.attempts
+        grant: Grant = yield from self._model("Release", message, _call_timeout(timeout))
+        return grant
 
     def renew(self, name: str) -> Flow[Grant]:
         return self._model("Renew", pb.GrantRef(name=name))
@@ -463,8 +479,9 @@ def result_after(error: BaseException | None) -> str | None:
 
 
 def returning(grant: Grant) -> bool:
-    """Whether the grant is being preempted, and will then be pending again."""
-    return grant.state == "draining" and grant.requeue and grant.reason is not None and grant.reason.code == "preempted"
+    """Whether the grant is draining, and will then be pending again: after a preemption, or for a retry."""
+    is_requeued = grant.requeue and grant.reason is not None and grant.reason.code == "preempted"
+    return grant.state == "draining" and (is_requeued or grant.retrying)
 
 
 def renewal_pause(grant: Grant) -> float:

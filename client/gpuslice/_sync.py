@@ -140,13 +140,17 @@ class Client:
         timeout: float | None = 60,
         exit_code: int | None = None,
         result: str | None = None,
+        attempt_number: int | None = None,
     ) -> Grant:
         """End the grant, or only one member's slot, and end the processes in it.
 
         This returns once the capacity is free, or with the grant still draining after `timeout` seconds. Give a
         `result`, such as "cancelled" or "out_of_memory", if the work was cut short; otherwise `exit_code` decides.
+
+        A grant with retries lives on if `exit_code` tells of a failure; its `retrying` then says so. `attempt_number`
+        is its `attempts` when the work began, and keeps a late release from ending a later attempt.
         """
-        return self._run(self._flows.release(name, member, timeout, exit_code, result))
+        return self._run(self._flows.release(name, member, timeout, exit_code, result, attempt_number))
 
     def attach(self, name: str, pid: int | None = None, *, member: int | None = None) -> Slot:
         """Put a running process of yours, by default this one, into the grant's slot on this host.

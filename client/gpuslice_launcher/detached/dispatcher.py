@@ -236,7 +236,7 @@ class Dispatcher:
                 log.note("the process that attended it has died")
             else:
                 log.note(f"it could not be started: {error}")
-            self._client.release(grant.id, timeout=0, exit_code=1)
+            self._client.release(grant.id, timeout=0, exit_code=1, attempt_number=grant.attempts)
 
     def _drop_job(self, grant_id: str, message: str) -> None:
         """Remove the job from the spool, and say why in its log."""

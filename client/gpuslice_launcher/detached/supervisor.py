@@ -33,8 +33,8 @@ def main(config: Path, grant_id: str, lock_fd: int) -> None:
     except Error as error:
         JobLog.with_id(grant_id).note(str(error))
         with Client(config) as client:
-            client.release(grant_id, timeout=0, exit_code=1)
-        spool.path(grant_id).unlink(missing_ok=True)
+            if not client.release(grant_id, timeout=0, exit_code=1).retrying:
+                spool.path(grant_id).unlink(missing_ok=True)
         return
     log = JobLog.with_id(grant_id, job.log_limit_mib)
 

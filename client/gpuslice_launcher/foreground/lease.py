@@ -49,7 +49,7 @@ class RunResult(NamedTuple):
 
     code: int  # The exit code, as a shell would report it.
     interrupted: bool = False  # Ctrl-C ended it.
-    requeued: bool = False  # It was preempted, and its grant waits for new slots.
+    requeued: bool = False  # It was preempted or is retried, and its grant waits for new slots.
     left_with_agent: bool = False  # The slot's agent has the exit code, and will pass it on to the placer.
     stopped_as: str | None = None  # The grant's result, if this process knows that the command was cut short.
 
@@ -66,14 +66,20 @@ def run_under_lease(
     config again if the token has been replaced meanwhile.
     """
     result = RunResult(1)
+    if grant.attempts > 1:
+        say(f"{grant.name}: attempt {grant.attempts} of {grant.retries + 1} starts")
     with renewing(client, grant, _EndWarner().check), ExitStack() as stack:
         try:
             result = stack.enter_context(launch)
+        except Error as error:
+            if not grant.retries:
+                raise
+            say(error)  # The command could not be started, which is a failure like any other.
         finally:
             if result.requeued:
                 say(f"{grant.name} was stopped for other work; its command starts again once it has room")
-            else:
-                _release(client, grant, result, config)
+            elif _release(client, grant, result, config):
+                result = result._replace(requeued=True)
     return result
 
 
@@ -98,47 +104,68 @@ def leave_exit_code(handle: SlotHandle, code: int) -> bool:
     return False
 
 
-def _release(client: Client, grant: Grant, result: RunResult, config: Path | None) -> None:
-    """Release the grant with the exit code, and tell the user if it had ended for another reason."""
+def _release(client: Client, grant: Grant, result: RunResult, config: Path | None) -> bool:
+    """Release the grant with the exit code, and tell the user if it had ended for another reason.
+
+    Return whether the grant lives on for another attempt.
+    """
     try:
         ended = _release_patiently(client, grant, result, is_detached=config is not None)
     except Error as error:
         if config and isinstance(error, Denied):
             with Client(config) as new_client:
-                _release(new_client, grant, result, None)
-        elif result.left_with_agent:
+                return _release(new_client, grant, result, None)
+        if result.left_with_agent:
             say(f"{grant.name} will be released through its agent, which has the exit code: {error}")
         else:
             say(f"{grant.name} could not be released, and will end by itself: {error}")
-        return
+        return False
+    if ended.retrying or (ended.live and ended.attempts > grant.attempts > 0):
+        say(f"{grant.name}: {_why_retried(grant, ended)}")
+        return True
     if ended.reason and ended.result != "succeeded":
         say(f"{ended.name} is {ended.state}: {ended.reason.message}")
     # A failure that has a reason is the slot's, and not the command's own.
     cut_short = bool(ended.reason) if ended.result == "failed" else ended.result not in (None, "succeeded")
     if cut_short and not result.interrupted:  # Whoever pressed Ctrl-C knows.
         say(f"{ended.name} was cut short: its result is {ended.result}, and its command exited with {result.code}")
+    return False
+
+
+def _why_retried(grant: Grant, latest: Grant) -> str:
+    """Return the placer's account of the attempt that has just ended. It has none until the grant has drained."""
+    if latest.state != "draining":
+        for notice in reversed(latest.notices):
+            if notice.code == "retry":
+                return notice.message
+    cause = f" {latest.reason.message}" if latest.reason else ""
+    return f"Attempt {grant.attempts} of {grant.retries + 1} is over, and another follows.{cause}"
 
 
 def _release_patiently(client: Client, grant: Grant, result: RunResult, *, is_detached: bool) -> Grant:
     """Release the grant, and wait for an absent placer for as long as that is worth it.
 
     Nobody waits for a detached job, so it tries for ever. A foreground `run` tries again only if no agent has the exit
-    code, and stops at a signal or after a while.
+    code, and stops at a signal or after a while. If another attempt may follow, only a signal stops it.
     """
+    may_retry = 0 < grant.attempts <= grant.retries and result.code != 0 and not result.stopped_as
     deadline = time.monotonic() + _RELEASE_PATIENCE_S
     announced = False
     while True:
         try:
-            return client.release(grant.id, timeout=30, exit_code=result.code, result=result.stopped_as)
+            return client.release(
+                grant.id, timeout=30, exit_code=result.code, result=result.stopped_as, attempt_number=grant.attempts
+            )
         except Unavailable as error:
             if is_detached:
                 time.sleep(1)
                 continue
-            if result.left_with_agent or result.interrupted or time.monotonic() >= deadline:
+            if not may_retry and (result.left_with_agent or result.interrupted or time.monotonic() >= deadline):
                 raise
             if not announced:
                 announced = True
-                say(f"{error}; trying for {format_duration(_RELEASE_PATIENCE_S)} to report the exit code")
+                how_long = "until it is back" if may_retry else f"for {format_duration(_RELEASE_PATIENCE_S)}"
+                say(f"{error}; trying {how_long} to report the exit code")
             if signal.sigtimedwait(ENDING_SIGNALS, 1):
                 raise
 

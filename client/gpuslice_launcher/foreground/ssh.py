@@ -144,7 +144,7 @@ def _supervise(client: Client, grant: Grant, running: _Members, signals: Blocked
             if code or not running:
                 return RunResult(code)
             with suppress(Error):  # If this fails, the member's slot is released later, with the rest.
-                client.release(grant.id, member=rank, timeout=0)
+                client.release(grant.id, member=rank, timeout=0, attempt_number=grant.attempts)
 
 
 def _exit_codes(members: _Members) -> dict[int, int]:

@@ -165,35 +165,41 @@ class GrantApi:
         attempt: str = "",
         exit_code: int | None = None,
         result: str | None = None,
+        attempt_number: int | None = None,
     ) -> Grant:
         """End a grant, or one member of it, and return the grant once that capacity is free.
 
         With `attempt`, a grant that another call has made under this name is left alone. `result` says what has cut
-        the work short, if the caller knows.
+        the work short, if the caller knows. With `attempt_number`, nothing is done if that attempt at the work has been
+        retried already, unless the result is `cancelled`.
         """
-        if exit_code is not None and not (0 <= exit_code <= 255 and member is None):
-            raise BadInput("exit_code: must be from 0 to 255, and is for the whole grant, not a member")
         stopped_as = stop_result(result)
-        if stopped_as and member is not None:
-            raise BadInput("result: is for the whole grant, not a member")
+        _check_release(member, exit_code, stopped_as, attempt_number)
         check_timeout(timeout)
+
+        def is_outdated(grant: Grant) -> bool:
+            return grant.has_retried(attempt_number) and stopped_as != "cancelled"
 
         def release(engine: Engine, grant: Grant) -> Grant:
             if attempt and attempt != grant.attempt:
                 return grant
             caller.require_owner(grant, engine.config)
+            if is_outdated(grant):
+                return grant
             if member is None:
                 changed = engine.lifecycle.release(grant, exit_code, stopped_as)
                 detail = grant.name
             else:
                 changed = engine.lifecycle.finish_member(grant, member)
                 detail = f"{grant.name}: member {member}"
-            if changed is not grant and not grant.ending:
+            if changed is not grant and not (grant.ending or (grant.retry_due and changed.retry_due)):
                 self._writer.audit(caller, "release", grant.id, detail)
             return changed
 
         def is_ending(grant: Grant) -> bool:
-            return grant.state == "draining" if member is None else grant.slots[member].state == "ending"
+            if member is None:
+                return grant.state == "draining" and not is_outdated(grant)
+            return member < len(grant.slots) and grant.slots[member].state == "ending"
 
         if attempt and (made := made_by_attempt(self._writer.engine.state, name, attempt)):
             name = made.id
@@ -202,7 +208,7 @@ class GrantApi:
         # grant has ended. The engine has forgotten the grant by then, so the code goes straight to the store. The
         # result does not wait for it, since a command that was stopped has not succeeded, whatever its code.
         amended = with_exit_code(grant, exit_code)
-        if not grant.live and amended is not grant and attempt in ("", grant.attempt):
+        if not grant.live and amended is not grant and attempt in ("", grant.attempt) and not is_outdated(grant):
             caller.require_owner(grant, self._writer.engine.config)
             grant = amended
             await self._writer.in_store(lambda store: store.amend(grant))
@@ -424,6 +430,18 @@ async def _follow(
                     grant = await changes.get()
                     latest[grant.id] = grant
     return [latest[grant.id] for grant in grants]
+
+
+def _check_release(
+    member: int | None, exit_code: int | None, stopped_as: str | None, attempt_number: int | None
+) -> None:
+    """Raise BadInput if a release's arguments are out of range, or do not go together."""
+    if exit_code is not None and not (0 <= exit_code <= 255 and member is None):
+        raise BadInput("exit_code: must be from 0 to 255, and is for the whole grant, not a member")
+    if stopped_as and member is not None:
+        raise BadInput("result: is for the whole grant, not a member")
+    if attempt_number is not None and attempt_number < 1:
+        raise BadInput("attempt_number: must be at least 1")
 
 
 def _parse_batch(requests: Iterable[RawRequest]) -> Steps[Batch]:

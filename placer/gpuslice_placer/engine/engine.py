@@ -6,6 +6,7 @@ from math import inf
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.explain.explainer import Explainer
 from gpuslice_placer.engine.jobs.chains import Chains
+from gpuslice_placer.engine.jobs.retries import Retries
 from gpuslice_placer.engine.jobs.sweeps import Sweeps
 from gpuslice_placer.engine.lifecycle.clock import Clock
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
@@ -57,7 +58,8 @@ class Engine:
         self.controller = ServiceController(self.scheduler)
         self.calendar = Calendar(self.scheduler, self.controller)
 
-        # Here lower layers get their only two references to higher ones, each behind a protocol.
+        # Here lower layers get their only references to higher ones, each behind a protocol.
+        self.lifecycle.retry_policy = Retries(self.scheduler)
         self.solver.replica_placer = self.controller.placement
         self.scheduler.reconfigure(config or SchedulerConfig(), self.calendar)
 

@@ -119,6 +119,7 @@ class PlacerService:
             timeout=_optional(message, "timeout_seconds"),
             attempt=message.attempt,
             exit_code=_optional(message, "exit_code"),
+            attempt_number=_optional(message, "attempt_number"),
             result=message.result,
         )
         return self._grant(grant)

@@ -11,7 +11,7 @@ from gpuslice_placer.engine.handlers import idle
 from gpuslice_placer.engine.model.records import Device, Grant, Reason, Slot, replace
 from gpuslice_placer.engine.model.sweep import SWEEP_HOLD, sweep_key
 from gpuslice_placer.writer.pacer import Steps
-from gpuslice_shared.base.slot_env import gang_variables, run_variables, slot_variables
+from gpuslice_shared.base.slot_env import ATTEMPT_VARIABLE, gang_variables, run_variables, slot_variables
 from gpuslice_shared.protocol.messages import Pin, SlurmJob, Use
 from gpuslice_shared.spec.request import Request
 
@@ -62,6 +62,7 @@ def view_without_request(state: State, grant: Grant) -> View:
         "user": grant.user,
         "queue": request.queue,
         "preemptions": grant.preemptions,
+        "attempts": grant.attempts or int(grant.started_at is not None),
         "reason": reason_view(reason),
         "slots": [_slot_view(state, grant, member) for member in range(len(grant.slots))],
         "tags": request.tags,
@@ -88,6 +89,9 @@ def view_without_request(state: State, grant: Grant) -> View:
         ]
     if grant.result:
         view["result"] = grant.result
+    if request.retries:
+        view["retries"] = request.retries
+        view["retrying"] = grant.live and (grant.retry_due or grant.between_attempts)
     if request.grace is not None:
         view["grace_seconds"] = request.grace
     if grant.checkpointed_at is not None:
@@ -176,7 +180,9 @@ def _environment(host: Host | None, grant: Grant, slot: Slot) -> dict[str, str]:
         return gpu.usable_mib if gpu and sees_all(gpu, device) else device.memory_mib
 
     ends_at = inf if grant.started_at is None else grant.ends_at(grant.started_at)
-    env = slot.env | run_variables(grant.preemptions, ends_at)
+    env = slot.env | run_variables(grant.restarts, ends_at)
+    if grant.request.retries:
+        env[ATTEMPT_VARIABLE] = str(len(grant.earlier_results) + 1)
     return env | slot_variables(
         grant.name, slot.id, slot.uuids, [(d.memory_mib, visible_mib(d)) for d in slot.devices], slot.max_memory_mib
     )

@@ -17,6 +17,7 @@ from gpuslice_shared.base.units import parse_size
 ALLOWANCE_VARIABLE = "GPUSLICE_CONTEXT_MEMORY"
 LIMITED_VARIABLE = "GPUSLICE_MEMORY_LIMITED"  # It is set where the driver itself limits the process's GPU memory.
 RESTARTS_VARIABLE = "GPUSLICE_RESTARTS"  # How often the job has been started before.
+ATTEMPT_VARIABLE = "GPUSLICE_ATTEMPT"  # The number of this attempt, from 1. It is set for a job with retries.
 ENDS_AT_VARIABLE = "GPUSLICE_ENDS_AT"  # When its time limit is reached, in whole seconds since 1970.
 _MAX_MIB = "GPUSLICE_MEMORY_MAX_MIB"  # These two are set where the slot's memory may grow.
 _MAX_FRACTION = "GPUSLICE_MEMORY_MAX_FRACTION"
@@ -171,7 +172,7 @@ def outside_slot(env: Mapping[str, str]) -> dict[str, str]:
     if SLOT_VARIABLE not in env:
         return dict(env)
     added = {SLOT_VARIABLE, ATTACHED_VARIABLE, GRANT_VARIABLE, "GPUSLICE_ROLE"}
-    added |= {CHECKPOINTED_VARIABLE, RESTARTS_VARIABLE, ENDS_AT_VARIABLE}
+    added |= {CHECKPOINTED_VARIABLE, RESTARTS_VARIABLE, ATTEMPT_VARIABLE, ENDS_AT_VARIABLE}
     # Users set RANK and its like too, so those go only if the whole set is there, as in a gang's slot.
     if all(name in env and f"PET_{name}" in env for name in _RENDEZVOUS):
         added.update(gang_variables(member=0, members=0, address="", port=0, devices=0, role=None))

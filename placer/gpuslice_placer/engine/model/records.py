@@ -195,7 +195,7 @@ class Grant:
 
     asked: Request | None = None  # The request as the caller gave it, if that differs from `request`.
     submitted_by: str | None = None  # The scheduler or admin who submitted it, if that was not `user`.
-    requeued_at: float | None = None  # When it last went back to pending after a preemption.
+    requeued_at: float | None = None  # When it last went back to pending, after a preemption or for a retry.
     promised: tuple[Slot, ...] = ()  # The slots for which it is nominated. They are set aside while victims exit.
     # The GPU time since it last started: that of its closed intervals, and of the slots that have ended since.
     gpu_seconds: float = 0.0
@@ -212,6 +212,10 @@ class Grant:
     holds: tuple[Hold, ...] = ()  # While a pending grant has any, it is not scheduled and is not its queue's demand.
     dependencies: tuple[Dependency, ...] = ()  # The request's `after` and `after_any`, bound to ids.
     eligible_at: float | None = None  # When its last hold was lifted.
+    attempts: int = 0  # How many attempts at its work have started. Release 0.3.0 did not count them.
+    earlier_results: tuple[Result, ...] = ()  # The result of each attempt that was retried.
+    retry_due: bool = False  # Whether it is draining, and will then wait for another attempt.
+    faulted_gpus: tuple[tuple[str, str], ...] = ()  # The host and UUID of each GPU that had a fault under it.
 
     def with_hold(self, hold: Hold) -> "Grant":
         """Return the pending grant with that hold, in place of any with the same code. The first gives its reason."""
@@ -295,8 +299,22 @@ class Grant:
 
     @property
     def returning(self) -> bool:
-        """Whether the grant is draining after a preemption, and will then be requeued."""
-        return self.state == "draining" and self.outcome == "preempted" and self.request.requeue
+        """Whether the grant is draining, and will then be pending again: after a preemption, or for a retry."""
+        return self.state == "draining" and (self.retry_due or (self.outcome == "preempted" and self.request.requeue))
+
+    @property
+    def between_attempts(self) -> bool:
+        """Whether an attempt has ended and was retried, and the next has not started."""
+        return 0 < len(self.earlier_results) == self.attempts
+
+    @property
+    def restarts(self) -> int:
+        """How often the grant was stopped and had to start again, after a preemption or for a retry."""
+        return self.preemptions + sum(result != "preempted" for result in self.earlier_results)
+
+    def has_retried(self, attempt_number: int | None) -> bool:
+        """Whether the attempt with that number, counted from 1, is over and was retried."""
+        return attempt_number is not None and 0 < attempt_number <= len(self.earlier_results)
 
 
 def _reason_of(holds: tuple[Hold, ...]) -> Reason | None:

@@ -181,8 +181,12 @@ class Accounts:
         return grant.frees_at(now) if grant else inf
 
     def _new_account(self, grant: Grant, old: GrantAccount | None) -> GrantAccount:
-        # Of the terms that can be updated, only the size is part of the demand.
-        has_same_demand = old and old.grant.request.memory == grant.request.memory
+        # Of the terms that can be updated, only the size is part of the demand. A retry may change any kind of size.
+        has_same_demand = (
+            old
+            and old.grant.request.memory == grant.request.memory
+            and len(old.grant.earlier_results) == len(grant.earlier_results)
+        )
         entry = self.blank_account(grant, old.known_demand if old and has_same_demand else None)
         for slot in grant.slots:
             if slot.running:
@@ -196,7 +200,8 @@ class Accounts:
         for slot in grant.promised:
             entry.use = self._plus(entry.use, slot)
             entry.nominated = self._plus(entry.nominated, slot)
-        needs_a_place = (grant.state == "pending" or grant.returning) and not grant.promised
+        # A grant that is retried pauses first, so it is no demand yet.
+        needs_a_place = (grant.state == "pending" or (grant.returning and not grant.retry_due)) and not grant.promised
         if needs_a_place and not self.is_forbidden(entry):
             if grant.state == "pending":
                 self._set_plan_flags(entry)

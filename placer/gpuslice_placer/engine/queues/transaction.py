@@ -1,6 +1,7 @@
 """A transaction that also charges quota, and placement within a grant's limits."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 
 from gpuslice_placer.engine.cluster.filters import Assignment
@@ -88,6 +89,8 @@ def place_within_limits(
 
     `only` is a mask of the hosts that may be used. With `soon`, ending work does not count against the limits.
     """
+    if entry.grant.faulted_gpus and (elsewhere := _avoid_faulted_gpus(accounts, solver, entry, budget, only, soon)):
+        return elsewhere
     found = _place_within_limits(accounts, solver, entry, budget, only, soon=soon)
     # Searches that look ahead try many placements and keep few, so they do without the choice of a safer host.
     demand = entry.demand
@@ -96,6 +99,27 @@ def place_within_limits(
         if not (entry.limits and exceeded_limit(entry, amounts_of(accounts, safer))):
             return safer
     return found
+
+
+def _avoid_faulted_gpus(
+    accounts: Accounts,
+    solver: PlacementSolver,
+    entry: GrantAccount,
+    budget: Budget | None,
+    only: Array | None,
+    soon: bool,
+) -> GangAssignment | None:
+    """Return a placement without the GPUs that had a fault in the grant's earlier attempts, if there is one.
+
+    This is only a preference. Such a GPU takes no work while it is out of service, and may be the only one afterwards.
+    """
+    state = accounts.state
+    with Transaction(state.host_index) as transaction:
+        for name, uuid in entry.grant.faulted_gpus:
+            if name in state.hosts and (gpu := state.hosts[name].by_uuid.get(uuid)):
+                transaction.block_gpu(gpu)
+        found = _place_within_limits(accounts, solver, entry, copy(budget), only, soon=soon)
+    return found if isinstance(found, list) else None
 
 
 def _place_within_limits(

@@ -375,7 +375,7 @@ class Scheduler:
             self.state.steps.count()
             grant = entry.grant
             # A request that no host matches is refused, but a requeued grant waits for such a host to come back.
-            if grant.waits and (reason.code != "unmatched" or grant.preemptions):
+            if grant.waits and (reason.code != "unmatched" or grant.restarts):
                 self.lifecycle.put(replace(grant, reason=reason, failures=0))
             else:
                 self.lifecycle.put(replace(grant, state="refused", reason=reason, ended_at=now, promised=()))

@@ -218,8 +218,11 @@ class Submitter:
 def _check_max_memory(request: Request) -> None:
     """Raise BadInput if a `max_memory` would have no effect. The isolation may have come from the request's class."""
     for role in request.parts().values():
-        if role.max_memory and role.weakest != "timeslice":
-            raise BadInput(f"max_memory: only a time-slice share can grow, and the isolation is {role.weakest}")
+        if role.max_memory and role.weakest != "timeslice" and not request.retries:
+            raise BadInput(
+                f"max_memory: only a time-slice share can grow, and the isolation is {role.weakest}; "
+                "with retries, it would limit the size of the next attempts"
+            )
 
 
 def _start_window(request: Request, clock: Clock) -> tuple[float | None, float | None]:
