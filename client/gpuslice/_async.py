@@ -32,6 +32,7 @@ from gpuslice._models import (
     Service,
     Slot,
     Snapshot,
+    Sweep,
     Token,
     Waste,
     from_message,
@@ -147,6 +148,18 @@ class AsyncClient:
         self, name: str, *, time_limit: str | None = None, priority: int | None = None, memory: str | None = None
     ) -> Grant:
         return await self._run(self._flows.update(name, time_limit, priority, memory))
+
+    async def sweep(self, name: str) -> Sweep:
+        return await self._run(self._flows.sweep(name))
+
+    async def sweeps(self, *, ended_since: float | None = None) -> list[Sweep]:
+        return await self._run(self._flows.sweeps(ended_since))
+
+    async def update_sweep(
+        self, name: str, *, max_running: int | None = None, time_limit: str | None = None, priority: int | None = None
+    ) -> Sweep:
+        flow = self._flows.update_sweep(name=name, max_running=max_running, time_limit=time_limit, priority=priority)
+        return await self._run(flow)
 
     async def get(self, name: str) -> Grant:
         return await self._run(self._flows.get(name))

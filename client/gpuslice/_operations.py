@@ -330,6 +330,16 @@ class Flows:
         fields = {"name": name, "time_limit": time_limit, "priority": priority, "memory": memory}
         return self._model("Update", build_message(pb.UpdateRequest, fields))
 
+    def sweep(self, name: str) -> Flow[_models.Sweep]:
+        return self._model("GetSweep", pb.SweepRef(name=name))
+
+    def sweeps(self, ended_since: float | None) -> Flow[list[_models.Sweep]]:
+        answer = yield from self.call("ListSweeps", build_message(pb.ListSweepsRequest, {"ended_since": ended_since}))
+        return list(from_message(answer.sweeps))
+
+    def update_sweep(self, **fields: object) -> Flow[_models.Sweep]:
+        return self._model("UpdateSweep", build_message(pb.UpdateSweepRequest, fields), None)
+
     def queues(self) -> Flow[_models.QueueList]:
         return self._model("ListQueues", pb.ListQueuesRequest())
 

@@ -169,6 +169,21 @@ class Client:
         """
         return self._run(self._flows.update(name, time_limit, priority, memory))
 
+    def sweep(self, name: str) -> _models.Sweep:
+        """Return a sweep with the counts of its jobs, whether it is live or has ended."""
+        return self._run(self._flows.sweep(name))
+
+    def sweeps(self, *, ended_since: float | None = None) -> list[_models.Sweep]:
+        """List the live sweeps, and with `ended_since` also those that ended at that time or later."""
+        return self._run(self._flows.sweeps(ended_since))
+
+    def update_sweep(
+        self, name: str, *, max_running: int | None = None, time_limit: str | None = None, priority: int | None = None
+    ) -> _models.Sweep:
+        """Change a live sweep's cap, which 0 lifts, or the time limit or priority of all its live jobs."""
+        flow = self._flows.update_sweep(name=name, max_running=max_running, time_limit=time_limit, priority=priority)
+        return self._run(flow)
+
     def get(self, name: str) -> Grant:
         """Return a grant, whether it is live or has ended."""
         return self._run(self._flows.get(name))

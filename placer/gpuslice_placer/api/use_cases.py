@@ -10,6 +10,7 @@ from gpuslice_placer.api.hosts import HostApi
 from gpuslice_placer.api.notify import NotifyApi
 from gpuslice_placer.api.reports import ReportApi
 from gpuslice_placer.api.services import ServiceApi
+from gpuslice_placer.api.sweeps import SweepApi
 from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.notifications.notifier import Notifier
@@ -35,6 +36,7 @@ class UseCases:
         changes = ChangeStream(writer)
         self.grants = GrantApi(writer, changes, max_pending)
         self.bulk = BulkApi(writer, self.grants)
+        self.sweeps = SweepApi(writer, self.grants)
         self.fleet = FleetApi(writer, changes, config_problem)
         self.hosts = HostApi(writer, link)
         self.services = ServiceApi(writer)

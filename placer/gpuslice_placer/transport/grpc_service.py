@@ -187,6 +187,18 @@ class PlacerService:
         return await encode(pb.ListResponse, parts)
 
     @_unary
+    async def GetSweep(self, message: pb.SweepRef, caller: Caller) -> pb.Sweep:
+        return pb.Sweep(**await self._api.sweeps.get(caller, message.name))
+
+    @_unary
+    async def ListSweeps(self, message: pb.ListSweepsRequest, caller: Caller) -> bytes:
+        return await encode(pb.SweepList, await self._api.sweeps.list_all(caller, _optional(message, "ended_since")))
+
+    @_unary
+    async def UpdateSweep(self, message: pb.UpdateSweepRequest, caller: Caller) -> pb.Sweep:
+        return pb.Sweep(**await self._api.sweeps.update(caller, message.name, _fields_except_name(message)))
+
+    @_unary
     async def Status(self, message: pb.StatusRequest, caller: Caller) -> bytes:
         return await encode(pb.Snapshot, await self._api.fleet.status(caller))
 

@@ -116,6 +116,21 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.FromString,
                 _registered_method=True)
+        self.GetSweep = channel.unary_unary(
+                '/gpuslice.v1.Placer/GetSweep',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.SweepRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
+                _registered_method=True)
+        self.ListSweeps = channel.unary_unary(
+                '/gpuslice.v1.Placer/ListSweeps',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListSweepsRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.SweepList.FromString,
+                _registered_method=True)
+        self.UpdateSweep = channel.unary_unary(
+                '/gpuslice.v1.Placer/UpdateSweep',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/gpuslice.v1.Placer/Status',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.StatusRequest.SerializeToString,
@@ -354,6 +369,27 @@ class PlacerServicer:
 
     def List(self, request, context):
         """Returns the grants that pass the filters.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSweep(self, request, context):
+        """Returns a sweep with the counts of its jobs, whether it is live or has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSweeps(self, request, context):
+        """Returns the live sweeps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateSweep(self, request, context):
+        """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -611,6 +647,21 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.SerializeToString,
+            ),
+            'GetSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSweep,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.SweepRef.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.SerializeToString,
+            ),
+            'ListSweeps': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSweeps,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListSweepsRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.SweepList.SerializeToString,
+            ),
+            'UpdateSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateSweep,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -1150,6 +1201,87 @@ class Placer:
             '/gpuslice.v1.Placer/List',
             gpuslice__shared_dot_v1_dot_placer__pb2.ListRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.ListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/GetSweep',
+            gpuslice__shared_dot_v1_dot_placer__pb2.SweepRef.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSweeps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ListSweeps',
+            gpuslice__shared_dot_v1_dot_placer__pb2.ListSweepsRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.SweepList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/UpdateSweep',
+            gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
             options,
             channel_credentials,
             insecure,

@@ -74,6 +74,12 @@ class PlacerStub:
     """Says why a grant waits, was refused, or was placed where it is."""
     List: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListRequest, _placer_pb2.ListResponse]
     """Returns the grants that pass the filters."""
+    GetSweep: _grpc.UnaryUnaryMultiCallable[_placer_pb2.SweepRef, _placer_pb2.Sweep]
+    """Returns a sweep with the counts of its jobs, whether it is live or has ended."""
+    ListSweeps: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListSweepsRequest, _placer_pb2.SweepList]
+    """Returns the live sweeps."""
+    UpdateSweep: _grpc.UnaryUnaryMultiCallable[_placer_pb2.UpdateSweepRequest, _placer_pb2.Sweep]
+    """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
     Status: _grpc.UnaryUnaryMultiCallable[_placer_pb2.StatusRequest, _placer_pb2.Snapshot]
     """Returns every host and every live grant."""
     Watch: _grpc.UnaryStreamMultiCallable[_placer_pb2.WatchRequest, _placer_pb2.Change]
@@ -171,6 +177,12 @@ class PlacerAsyncStub(PlacerStub):
     """Says why a grant waits, was refused, or was placed where it is."""
     List: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListRequest, _placer_pb2.ListResponse]  # type: ignore[assignment]
     """Returns the grants that pass the filters."""
+    GetSweep: _aio.UnaryUnaryMultiCallable[_placer_pb2.SweepRef, _placer_pb2.Sweep]  # type: ignore[assignment]
+    """Returns a sweep with the counts of its jobs, whether it is live or has ended."""
+    ListSweeps: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListSweepsRequest, _placer_pb2.SweepList]  # type: ignore[assignment]
+    """Returns the live sweeps."""
+    UpdateSweep: _aio.UnaryUnaryMultiCallable[_placer_pb2.UpdateSweepRequest, _placer_pb2.Sweep]  # type: ignore[assignment]
+    """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
     Status: _aio.UnaryUnaryMultiCallable[_placer_pb2.StatusRequest, _placer_pb2.Snapshot]  # type: ignore[assignment]
     """Returns every host and every live grant."""
     Watch: _aio.UnaryStreamMultiCallable[_placer_pb2.WatchRequest, _placer_pb2.Change]  # type: ignore[assignment]
@@ -355,6 +367,30 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.ListResponse, _abc.Awaitable[_placer_pb2.ListResponse]]:
         """Returns the grants that pass the filters."""
+
+    @_abc_1.abstractmethod
+    def GetSweep(
+        self,
+        request: _placer_pb2.SweepRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Sweep, _abc.Awaitable[_placer_pb2.Sweep]]:
+        """Returns a sweep with the counts of its jobs, whether it is live or has ended."""
+
+    @_abc_1.abstractmethod
+    def ListSweeps(
+        self,
+        request: _placer_pb2.ListSweepsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.SweepList, _abc.Awaitable[_placer_pb2.SweepList]]:
+        """Returns the live sweeps."""
+
+    @_abc_1.abstractmethod
+    def UpdateSweep(
+        self,
+        request: _placer_pb2.UpdateSweepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Sweep, _abc.Awaitable[_placer_pb2.Sweep]]:
+        """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
 
     @_abc_1.abstractmethod
     def Status(

@@ -83,6 +83,10 @@ CASES = [
     ("ReleaseMany", FOR_OTHERS, lambda api, who: api.bulk.release(who, ["ann"])),
     ("Withdraw", WRITERS, lambda api, who: api.bulk.withdraw(who, ["bob"], "key")),
     ("Withdraw", FOR_OTHERS, lambda api, who: api.bulk.withdraw(who, ["ann"], "key")),
+    ("GetSweep", EVERYONE, lambda api, who: api.sweeps.get(who, "ann")),
+    ("ListSweeps", EVERYONE, lambda api, who: whole(api.sweeps.list_all(who, 0))),
+    ("UpdateSweep", WRITERS, lambda api, who: api.sweeps.update(who, "bob", {"max_running": 1, "priority": 1})),
+    ("UpdateSweep", FOR_OTHERS, lambda api, who: api.sweeps.update(who, "ann", {"max_running": 1})),
     ("Explain", EVERYONE, lambda api, who: api.grants.explain(who, "ann")),
     ("List", EVERYONE, lambda api, who: whole(api.grants.search(who))),
     ("Capacity", EVERYONE, lambda api, who: api.grants.capacity(who, raw())),
@@ -134,7 +138,7 @@ async def placer(folder):
     await writer.apply_durably(lambda engine: agent_reports.apply_report(engine, "n", HOST, report))
     await api.grants.acquire(ROOT, raw(name="running", wait=True, preemptible=False), timeout=0)
     for user in ("ann", "bob"):
-        await api.grants.acquire(ROOT, raw(name=user, user=user, **WAITS), attempt="key")
+        await api.grants.acquire(ROOT, raw(name=user, user=user, tags={"sweep": user}, **WAITS), attempt="key")
         await api.services.apply(ROOT, service(f"{user}s", user))
     try:
         yield api
