@@ -26,6 +26,7 @@ ELSEWHERE = re.compile(r"systemctl|srun|sbatch|/opt/|--fence-logins|^make |bench
 PRINTS = {
     "README": ["trained with 10240", "granted"],
     "api": ['"state": "active"', "MIG-", "start job-1 on"],
+    "chains": ["trained with 20480"],
     "commands": [],
     "configuration": ["10 GiB"],
     "howto/checkpoints": ["saved step 200", "stopped at step 200"],

@@ -321,7 +321,7 @@ def tell_of_wait(client: Client, grant: Grant, *, request: Any, asked_hosts: lis
     `asked_hosts` are the hosts that the user gave, if any. No host outside them is named.
     """
     announce_wait(client, grant)
-    if anywhere:
+    if anywhere or (grant.reason and grant.reason.code == "after"):
         return
     with suppress(Error):
         as_asked = request | {"name": None, "hosts": asked_hosts}

@@ -176,6 +176,8 @@ def _describe_owner_and_times(grant: Grant) -> str:
         "Queue": grant.queue,
         "Place in line": str(grant.place_in_line or ""),
         "Expected start": local_time(grant.expected_start),
+        "After": _describe_dependencies(grant, needs_success=True),
+        "After any end of": _describe_dependencies(grant, needs_success=False),
         "Earliest start": local_time(grant.earliest),
         "Deadline": local_time(grant.deadline),
         "Started": local_time(grant.started_at),
@@ -184,6 +186,12 @@ def _describe_owner_and_times(grant: Grant) -> str:
         "Checkpointed": local_time(grant.checkpointed_at),
     }
     return "; ".join(f"{title}: {fact}" for title, fact in facts.items() if fact)
+
+
+def _describe_dependencies(grant: Grant, *, needs_success: bool) -> str:
+    """Return the names in the grant's `after` or `after_any`, each with its result or else with its id."""
+    chosen = [each for each in grant.dependencies if each.needs_success == needs_success]
+    return ", ".join(f"{each.name} ({each.result or each.id})" for each in chosen)
 
 
 def _describe_member(grant: Grant, rank: int) -> str:

@@ -374,8 +374,8 @@ class Scheduler:
         for entry, reason in zip(entries, reasons, strict=True):
             self.state.steps.count()
             grant = entry.grant
-            # A request that no host matches is refused, but a requeued grant waits for such a host to come back.
-            if grant.waits and (reason.code != "unmatched" or grant.restarts):
+            # A request that no host matches is refused, but one that was requeued or held waits for such a host.
+            if grant.waits and (reason.code != "unmatched" or grant.restarts or grant.eligible_at is not None):
                 self.lifecycle.put(replace(grant, reason=reason, failures=0))
             else:
                 self.lifecycle.put(replace(grant, state="refused", reason=reason, ended_at=now, promised=()))

@@ -230,3 +230,32 @@ def test_a_chain_goes_on_in_a_copy_of_the_fleet_alone():
     future.reconcile()
     assert [grant.state for grant in future.engine.state.grants.values()] == ["active"]
     assert bench.active() == ["a"] and bench["b"].held
+
+
+def test_a_held_job_is_planned_only_once_it_is_free_and_its_deadline_applies_meanwhile():
+    bench = Bench(node(2), planning={})
+    later = {"after": "a", "time_limit": "1h"}
+    bench.batch({"name": "a"}, {"name": "b", "deadline": "20h", **later}, {"name": "late", "deadline": "2h", **later})
+    bench.until(7200)
+    assert bench["late"].state == "expired" and not bench.engine.calendar.planned_jobs.pending
+    finish(bench, "a")
+    assert list(bench.engine.calendar.planned_jobs.pending) == [bench["b"].id]
+
+
+def test_a_request_that_lost_its_hosts_while_it_was_held_waits_on_as_other_waiters_do():
+    bench = Bench(node(1), node(1, "spare"))
+    bench.batch({"name": "a", "hosts": "n"}, {"name": "b", "after": "a", "hosts": "spare"})
+    bench.state.put_host("spare", None)
+    bench.engine.take_changes()  # The offline fleet cannot follow a removal.
+    finish(bench, "a")
+    assert outcome(bench["b"]) == "pending/unmatched"
+
+
+def test_only_the_last_attempt_of_a_dependency_counts():
+    bench = Bench(node(2))
+    bench.batch({"name": "a", "retries": 1}, {"name": "b", "after": "a"}, {"name": "tidy", "after_any": "a"})
+    finish(bench, "a", 1)
+    bench.until(600)
+    assert bench.active() == ["a"] and bench["b"].held and bench["tidy"].held
+    finish(bench, "a")
+    assert bench.active() == ["b", "tidy"]
