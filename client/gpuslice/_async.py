@@ -17,6 +17,7 @@ from gpuslice._models import (
     Capacity,
     Change,
     DefragPlan,
+    Delivery,
     Explanation,
     Grant,
     Host,
@@ -246,6 +247,9 @@ class AsyncClient:
 
     async def info(self) -> Info:
         return await self._run(self._flows.info())
+
+    async def test_notify(self, user: str | None = None) -> list[Delivery]:
+        return await self._run(self._flows.test_notify(user))
 
     async def create_token(
         self,

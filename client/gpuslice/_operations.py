@@ -427,6 +427,10 @@ class Flows:
     def info(self) -> Flow[_models.Info]:
         return self._model("GetInfo", pb.InfoRequest())
 
+    def test_notify(self, user: str | None) -> Flow[list[_models.Delivery]]:
+        answer = yield from self.call("TestNotify", build_message(pb.TestNotifyRequest, {"user": user}), None)
+        return list(from_message(answer.deliveries))
+
     def create_token(self, **fields: object) -> Flow[_models.NewToken]:
         return self._model("CreateToken", build_message(pb.CreateTokenRequest, fields))
 

@@ -299,6 +299,10 @@ class Client:
         """Return the placer's version and term, and the user and role that it takes the caller for."""
         return self._run(self._flows.info())
 
+    def test_notify(self, user: str | None = None) -> list[_models.Delivery]:
+        """Have the placer send a message to each of its destinations, with `user` for {user}. Admins only."""
+        return self._run(self._flows.test_notify(user))
+
     def create_token(
         self,
         user: str,

@@ -51,6 +51,7 @@ _MODULES = {
     "gpuslice_admin.commands.slurm": ("slurm",),
     "gpuslice_admin.commands.database": ("db",),
     "gpuslice_cli.commands.tokens": ("token", "audit"),
+    "gpuslice_cli.commands.notify": ("notify",),
     "gpuslice_cli.commands.shell": ("schema", "completion"),
 }
 # These commands say that they still wait when a call takes long. Most others run a program, draw a screen or serve, and
@@ -58,6 +59,7 @@ _MODULES = {
 _WITH_PROGRESS = (
     *("acquire", "show", "explain", "renew", "update", "release", "list", "logs", "wait", "cancel"),
     *("status", "capacity", "partition", "host", "queues", "defrag", "report", "whatif", "plan", "token", "audit"),
+    "notify",
 )
 # These commands read no file and need no terminal, so another host can run them for a user who has no placer.
 _WORK_OVER_SSH = (

@@ -251,6 +251,11 @@ class PlacerService:
         return pb.LayOutResponse(gpus=[pb.Layout(**view) for view in views])
 
     @_unary
+    async def TestNotify(self, message: pb.TestNotifyRequest, caller: Caller) -> pb.DeliveryList:
+        views = await self._api.notify.test(caller, message.user)
+        return pb.DeliveryList(deliveries=[pb.Delivery(**view) for view in views])
+
+    @_unary
     async def GetInfo(self, message: pb.InfoRequest, caller: Caller) -> pb.Info:
         return pb.Info(**await self._api.hosts.info(caller))
 

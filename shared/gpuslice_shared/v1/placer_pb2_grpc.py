@@ -206,6 +206,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.AuditRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.AuditList.FromString,
                 _registered_method=True)
+        self.TestNotify = channel.unary_unary(
+                '/gpuslice.v1.Placer/TestNotify',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.TestNotifyRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.DeliveryList.FromString,
+                _registered_method=True)
         self.ApplyService = channel.unary_unary(
                 '/gpuslice.v1.Placer/ApplyService',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ApplyServiceRequest.SerializeToString,
@@ -500,6 +505,13 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TestNotify(self, request, context):
+        """Sends a message to each entry under `notify` in the config, and returns the outcomes within a minute. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ApplyService(self, request, context):
         """Makes or changes a service, and returns at once. Only an admin may do so for another user.
         """
@@ -737,6 +749,11 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.ListAudit,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.AuditRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.AuditList.SerializeToString,
+            ),
+            'TestNotify': grpc.unary_unary_rpc_method_handler(
+                    servicer.TestNotify,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.TestNotifyRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.DeliveryList.SerializeToString,
             ),
             'ApplyService': grpc.unary_unary_rpc_method_handler(
                     servicer.ApplyService,
@@ -1687,6 +1704,33 @@ class Placer:
             '/gpuslice.v1.Placer/ListAudit',
             gpuslice__shared_dot_v1_dot_placer__pb2.AuditRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.AuditList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TestNotify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/TestNotify',
+            gpuslice__shared_dot_v1_dot_placer__pb2.TestNotifyRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.DeliveryList.FromString,
             options,
             channel_credentials,
             insecure,

@@ -110,6 +110,8 @@ class PlacerStub:
     """Revokes a token. Admins only."""
     ListAudit: _grpc.UnaryUnaryMultiCallable[_placer_pb2.AuditRequest, _placer_pb2.AuditList]
     """Returns entries of the audit log. Admins only."""
+    TestNotify: _grpc.UnaryUnaryMultiCallable[_placer_pb2.TestNotifyRequest, _placer_pb2.DeliveryList]
+    """Sends a message to each entry under `notify` in the config, and returns the outcomes within a minute. Admins only."""
     ApplyService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ApplyServiceRequest, _placer_pb2.Service]
     """Makes or changes a service, and returns at once. Only an admin may do so for another user."""
     GetService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ServiceRef, _placer_pb2.Service]
@@ -213,6 +215,8 @@ class PlacerAsyncStub(PlacerStub):
     """Revokes a token. Admins only."""
     ListAudit: _aio.UnaryUnaryMultiCallable[_placer_pb2.AuditRequest, _placer_pb2.AuditList]  # type: ignore[assignment]
     """Returns entries of the audit log. Admins only."""
+    TestNotify: _aio.UnaryUnaryMultiCallable[_placer_pb2.TestNotifyRequest, _placer_pb2.DeliveryList]  # type: ignore[assignment]
+    """Sends a message to each entry under `notify` in the config, and returns the outcomes within a minute. Admins only."""
     ApplyService: _aio.UnaryUnaryMultiCallable[_placer_pb2.ApplyServiceRequest, _placer_pb2.Service]  # type: ignore[assignment]
     """Makes or changes a service, and returns at once. Only an admin may do so for another user."""
     GetService: _aio.UnaryUnaryMultiCallable[_placer_pb2.ServiceRef, _placer_pb2.Service]  # type: ignore[assignment]
@@ -511,6 +515,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.AuditList, _abc.Awaitable[_placer_pb2.AuditList]]:
         """Returns entries of the audit log. Admins only."""
+
+    @_abc_1.abstractmethod
+    def TestNotify(
+        self,
+        request: _placer_pb2.TestNotifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.DeliveryList, _abc.Awaitable[_placer_pb2.DeliveryList]]:
+        """Sends a message to each entry under `notify` in the config, and returns the outcomes within a minute. Admins only."""
 
     @_abc_1.abstractmethod
     def ApplyService(

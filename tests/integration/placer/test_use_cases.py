@@ -13,7 +13,7 @@ from gpuslice_placer.engine.handlers import agent_reports
 from gpuslice_placer.permissions import Caller, Permits
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.writer import Writer
-from gpuslice_shared.base.errors import BadInput, Denied, NotFound
+from gpuslice_shared.base.errors import BadInput, Blocked, Denied, NotFound
 from gpuslice_shared.base.tokens import Voucher
 from gpuslice_shared.v1 import placer_pb2
 from gpuslice_sim.replay.inventory import idle_report
@@ -52,6 +52,11 @@ async def first_change(api, caller):
 async def absent(call):
     """A use case that would wait for an agent is given an unknown host, which it looks up only once it is allowed."""
     with pytest.raises(NotFound):
+        await call
+
+
+async def unconfigured(call):
+    with pytest.raises(Blocked, match="no entry under `notify`"):
         await call
 
 
@@ -105,6 +110,7 @@ CASES = [
     ("LayOut", ADMINS, lambda api, who: api.hosts.lay_out(who, "n", {"0": None}, dry_run=True)),
     ("ManageHost", ADMINS, lambda api, who: api.hosts.manage(who, "n", "CORDON", force=False)),
     ("ResetGpu", ADMINS, lambda api, who: absent(api.hosts.reset_gpu(who, "gone", "0", None))),
+    ("TestNotify", ADMINS, lambda api, who: unconfigured(api.notify.test(who, None))),
     ("GetInfo", EVERYONE, lambda api, who: api.hosts.info(who)),
     ("CreateToken", ADMINS, lambda api, who: api.tokens.create(who, {"user": "bob", "lifetime": "1d"})),
     ("ListTokens", ADMINS, lambda api, who: api.tokens.list_all(who)),
