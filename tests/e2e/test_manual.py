@@ -36,6 +36,7 @@ PRINTS = {
     "integration": ["docker run --rm --cgroup-parent", "podman run --cgroup-parent"],
     "jobs": ["trained with 20480", "3 commands", "2 commands", "trained with 40960", "rank 1"],
     "memory": ["trained with", "timeslice, 20 GiB"],
+    "notifications": ["trained with 10240"],
     "operations": ["dgx"],
     "planning": ["FIFO"],
     "queues": ["trained with", "vision"],
