@@ -36,22 +36,27 @@ if not TYPE_CHECKING:
 
 
 @cache
-def _reader(descriptor: Any) -> Callable[[Any], Any]:
+def _reader(message_type: Any) -> Callable[[Any], Any]:
     """Return the function that converts one kind of message. A request or a spec becomes a dict, as in a file."""
+    descriptor = message_type.DESCRIPTOR
     if descriptor.name in ("Request", "ServiceSpec"):
         from gpuslice_shared import rpc  # That module loads gRPC, which this one must not.
 
         return rpc.request_fields_of if descriptor.name == "Request" else rpc.fields_of
     kind = _class_named(_RENAMED.get(descriptor.name, descriptor.name))
-    optional = dict.fromkeys(field.name for field in descriptor.fields if field.has_presence)
-    others = [field.name for field in descriptor.fields if not field.has_presence]
+    empty = message_type()
+    unset = {
+        each.name: None if each.has_presence else from_message(getattr(empty, each.name)) for each in descriptor.fields
+    }
+    maps = [name for name, value in unset.items() if value == {}]
 
     def read(message: Any) -> Any:
-        # One call gives all the fields that are set, which is faster than asking about each optional one.
-        values = optional | {field.name: from_message(value) for field, value in message.ListFields()}
-        for name in others:
-            if name not in values:
-                values[name] = from_message(getattr(message, name))
+        # One call gives all the fields that are set, which is much faster than asking about each.
+        values = unset.copy()
+        for name in maps:
+            values[name] = {}  # A caller may change it, so it is not shared.
+        for field, value in message.ListFields():
+            values[field.name] = value if isinstance(value, _SCALARS) else from_message(value)
         return kind(**values)
 
     return read
@@ -65,4 +70,4 @@ def from_message(message: Any) -> Any:
         return {key: message[key] for key in sorted(message)}
     if isinstance(message, Sequence):
         return tuple(map(from_message, message))
-    return _reader(message.DESCRIPTOR)(message)
+    return _reader(type(message))(message)

@@ -49,7 +49,7 @@ class Replay:
         self.engine = self._fleet.engine
         self.summary = Summary(self.engine)
         self._user = user_name(os.geteuid())  # The user of a request that names none.
-        self._ended: dict[str, Grant] = {}  # The latest ended grant of each name, since the engine forgets them.
+        self._ended: dict[str, Grant] = {}  # The ended grants by id and latest name, since the engine forgets them.
         self._history = History()
         self._unreported: GrantChanges = {}  # The changes since the last answer.
         self._extra_fields: dict[str, Any] = {}  # What the next answer has besides `grants`.
@@ -74,6 +74,8 @@ class Replay:
     def apply(self, event: Event) -> list[Grant]:
         """Apply an event. Return the grants that it names and those that changed, once nothing more can happen."""
         engine = self.engine
+        if own := self._own_among_namesakes(event.name or ""):
+            event = event.model_copy(update={"name": own.id})
         submissions = [Submission(request, request.user or self._user) for request in event.requests or ()]
         spec = event.spec.sized() if event.spec else None
         self._check(event, self._with_predecessors(submissions), spec)
@@ -107,6 +109,19 @@ class Replay:
             grants = self._grants_to_report(named, changed)
         # The result of a dry run has no id, and already carries its reason.
         return [engine.scheduler.with_current_reason(grant) if grant.id else grant for grant in grants]
+
+    def _own_among_namesakes(self, name: str) -> Grant | None:
+        """Return the default user's grant of a name, if another user's is live too and was so during its life."""
+        names = self.engine.state.names
+        others = [grant for grant in names.of_all_users(name) if grant.user != self._user]
+        if not others:
+            return None
+        if live := names.of(self._user, name):
+            return live
+        ended = self._ended.get(name)
+        if ended and ended.user == self._user and any(grant.created_at < (ended.ended_at or 0) for grant in others):
+            return ended
+        return None
 
     def learn(self) -> None:
         """Bring the learned placement prices up to date, which takes no virtual time.
@@ -219,7 +234,7 @@ class Replay:
         for grant_id, (old, new) in changes.items():
             merge_change(self._unreported, grant_id, old, new)
             if not new.live:
-                self._ended[new.name] = new
+                self._ended[new.name] = self._ended[new.id] = new
                 self._history.add(new)
         for sweep in self._fleet.ended_sweeps:
             self._history.add(sweep)

@@ -74,6 +74,17 @@ def test_a_laptop_with_only_via_runs_a_sweep_and_asks_about_it(cluster, laptop, 
     assert "do it on gpu1" in cluster.cli("acquire", env=env, code=2).stderr
 
 
+def test_show_and_rerun_go_to_the_host_that_has_the_command(cluster, laptop, tmp_path):
+    flags = "--via", "gpu1", "--name", "again", "--memory", "1GiB", "--chdir", "a folder"
+    cluster.cli("run", "-d", *flags, "sh", "-c", 'echo "$A" >> ran', env=laptop)
+    cluster.cli("wait", "again")
+    assert "Command: sh -c" in cluster.cli("show", "--via", "gpu1", "again", env=laptop).stdout
+    env = configured(laptop, tmp_path, via="gpu1")
+    assert cluster.cli("rerun", "again", "--memory", "2GiB", "--env", "A=b", env=env).stdout == "again\n"
+    assert cluster.json("wait", "again")["grants"][0]["request"]["memory"] == "2048MiB"
+    assert (tmp_path / "login/a folder/ran").read_text() == "\nb\n"
+
+
 def test_following_a_log_ends_on_the_host_when_the_laptop_goes_and_the_job_runs_on(cluster, laptop, tmp_path):
     env = configured(laptop, tmp_path, via="gpu1")
     cluster.cli("run", "-d", "--name", "long", "--memory", "1GiB", "sh", "-c", "echo up; exec sleep 600", env=env)

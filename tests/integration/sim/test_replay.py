@@ -42,6 +42,15 @@ def test_an_answer_has_what_was_named_and_what_changed(send):
     assert send(op="show") == [("b", "active")]
 
 
+def test_a_name_that_several_users_have_means_the_default_users_grant_or_is_an_error(send):
+    small = {"name": "a", "memory": "1GiB"}
+    assert len(send(op="acquire", requests=[small | {"user": "ann"}, small | {"user": "bob"}])) == 2
+    assert "several users" in send(op="release", name="a")
+    send(op="acquire", requests=[small])
+    assert send(op="release", name="a", at=1) == send(op="release", name="a") == [("a", "released")]
+    assert send(op="show") == [("a", "active")] * 2
+
+
 def test_timers_fire_at_their_own_times(send):
     for name in "abc":
         send(op="acquire", requests=[{"name": name, "wait": True, "time_limit": "10s"}])
