@@ -806,7 +806,7 @@ class Notice(_message.Message):
     """When the placer received the notice."""
     host: _builtins.str
     code: _builtins.str
-    """One of overrun, unhealthy, recovered, lent, recalled, idle, killed, grace or not_resized."""
+    """One of overrun, out_of_memory, unhealthy, recovered, lent, recalled, idle, killed, grace or not_resized."""
     message: _builtins.str
     def __init__(
         self,
