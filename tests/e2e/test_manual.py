@@ -41,6 +41,7 @@ PRINTS = {
     "planning": ["FIFO"],
     "queues": ["trained with", "vision"],
     "replay": ["llocat"],
+    "rerun": ["Command: python train.py --lr 0.01", "nothing has failed", "longer is"],
     "security": ["ann"],
     "serving": ["15,317", "chat"],
 }
