@@ -9,6 +9,7 @@ from gpuslice._models import Host
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.commands.grants import file_option, load_request
+from gpuslice_cli.commands.sweep_lookup import sweeps_of
 from gpuslice_cli.render.fleet import draw_grants, draw_hosts
 from gpuslice_cli.render.text import print_json
 from gpuslice_shared.base.errors import BadInput, NotFound
@@ -26,11 +27,12 @@ def status(as_json: bool) -> None:
     """Show the hosts, their GPUs and the live grants."""
     with Client() as client:
         snapshot = client.status()
+        sweeps = [] if as_json else sweeps_of(client, snapshot.grants)
     if as_json:
         print_json(snapshot)
     else:
         draw_hosts(snapshot.hosts, snapshot.grants)
-        draw_grants(snapshot.grants)
+        draw_grants(snapshot.grants, sweeps)
 
 
 @click.command()

@@ -16,6 +16,7 @@ from gpuslice._models import Grant, Refused
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.app import REFUSED
+from gpuslice_cli.commands.sweep_lookup import sweep_meant, sweeps_of
 from gpuslice_cli.render.text import (
     describe_devices,
     describe_forecast,
@@ -23,9 +24,10 @@ from gpuslice_cli.render.text import (
     print_grant,
     print_json,
 )
-from gpuslice_shared.base.errors import Error, NotFound, Unavailable
+from gpuslice_shared.base.errors import BadInput, Error, NotFound, Unavailable
 from gpuslice_shared.base.states import STATES
 from gpuslice_shared.base.stderr import say
+from gpuslice_shared.base.sweeps import NAME_TAG
 from gpuslice_shared.base.units import format_duration
 
 
@@ -118,8 +120,11 @@ def _acquire_one(client: Client, request: Any, *, dry_run: bool) -> Grant:
 @name_argument
 @options.as_json
 def explain(name: str, as_json: bool) -> None:
-    """Say why a grant waits, was refused, or is where it is. For a service, the same of each replica."""
+    """Say why a grant waits, was refused, or is where it is. Also of a sweep's next job, or a service's replicas."""
     with Client() as client:
+        if sweep := sweep_meant(client, name):
+            _explain_sweep(client, sweep, as_json=as_json)
+            return
         try:
             explanation = client.explain(name)
         except NotFound:
@@ -132,6 +137,20 @@ def explain(name: str, as_json: bool) -> None:
         print_json(explanation)
     else:
         _print_explanation(explanation)
+
+
+def _explain_sweep(client: Client, sweep: _models.Sweep, *, as_json: bool) -> None:
+    from gpuslice_cli.render.sweeps import print_sweep
+
+    explanation = client.explain(sweep.next_job) if sweep.next_job else None
+    if as_json:
+        print_json({"sweep": sweep, "next_job": explanation})
+        return
+    print_sweep(sweep, as_json=False)
+    if explanation:
+        _print_explanation(explanation)
+        if explanation.grant.reason and explanation.grant.reason.code == "sweep":
+            click.echo(f"What would help: a higher cap, as with `gpuslice update {quote(sweep.name)} --max-running N`")
 
 
 def _explain_service(client: Client, service: _models.Service, *, as_json: bool) -> None:
@@ -178,10 +197,21 @@ def renew(name: str, as_json: bool) -> int:
 @click.option("--time-limit", metavar="DURATION", help="Counted from the grant's start.")
 @click.option("--priority", type=int)
 @click.option("--memory", metavar="SIZE", help="The new size of each time-slice share.")
+@click.option("--max-running", type=int, metavar="N", help="The most jobs of a sweep that may run at once; 0 for any.")
 @options.as_json
-def update(name: str, time_limit: str | None, priority: int | None, memory: str | None, as_json: bool) -> None:
-    """Change a live grant's time limit, priority or memory, within its queue's bounds."""
+def update(
+    name: str, time_limit: str | None, priority: int | None, memory: str | None, max_running: int | None, as_json: bool
+) -> None:
+    """Change a live grant's time limit, priority or memory, or a sweep's cap or all its jobs."""
+    from gpuslice_cli.render.sweeps import print_sweep
+
     with Client() as client:
+        if max_running is not None or sweep_meant(client, name):
+            if memory:
+                raise BadInput("--memory: resizes one active job, and does not go with a sweep")
+            sweep = client.update_sweep(name, max_running=max_running, time_limit=time_limit, priority=priority)
+            print_sweep(sweep, as_json=as_json)
+            return
         grant = client.update(name, time_limit=time_limit, priority=priority, memory=memory)
     if as_json:
         print_json(grant)
@@ -228,17 +258,19 @@ def release(name: str, member: int | None, as_json: bool) -> None:
 @click.option("--limit", type=click.IntRange(0, 10**6), help="The most ended grants to list.  [default: 100]")
 @options.as_json
 def list_grants(include_ended: bool, as_json: bool, **filters: Any) -> None:
-    """List grants."""
+    """List grants. A sweep has one row, unless its tag, a state, a result or a host is asked for."""
+    folds = not (any(filters[key] for key in ("states", "results", "host")) or NAME_TAG in (filters["tags"] or {}))
     if include_ended and not filters["states"]:
         filters["states"] = STATES
     with Client() as client:
         grants = client.grants(**options.given(filters))
+        sweeps = sweeps_of(client, grants) if folds and not as_json else None
     if as_json:
         print_json({"grants": grants})
     else:
         from gpuslice_cli.render.fleet import draw_grants
 
-        draw_grants(grants)
+        draw_grants(grants, sweeps)
 
 
 @click.command()

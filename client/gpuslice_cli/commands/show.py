@@ -9,7 +9,9 @@ from gpuslice._models import Grant
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.commands.grants import name_argument
+from gpuslice_cli.commands.sweep_lookup import sweep_meant
 from gpuslice_cli.commands.via import destination, hand_over, via_option
+from gpuslice_cli.render.sweeps import print_sweep
 from gpuslice_cli.render.text import print_grant, print_hostfile, print_json, shell_words
 from gpuslice_launcher.process import command_records
 from gpuslice_launcher.process.command_records import CommandRecord
@@ -24,12 +26,15 @@ from gpuslice_shared.base.stderr import say
 @via_option
 @options.as_json
 def show(name: str, hostfile: bool, via: str | None, as_json: bool) -> int:
-    """Show a grant, with its request, its slots' environment and, if it is yours, its command."""
+    """Show a sweep, or a grant with its request, its slots' environment and, if it is yours, its command."""
     if hostfile and as_json:
         raise BadInput("give --hostfile or --json, not both")
     if via is not None:
         return hand_over(via)
     with Client() as client:
+        if not hostfile and (sweep := sweep_meant(client, name)):
+            print_sweep(sweep, as_json=as_json, detailed=True)
+            return 0
         grant = client.get(name)
         if not hostfile:
             return _show_grant(client, grant, as_json=as_json)

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpuslice._models import Device, Gpu, Grant, Host
+from gpuslice._models import Device, Gpu, Grant, Host, Sweep
+from gpuslice_cli.render.sweeps import Folded, fold
 from gpuslice_cli.render.text import describe_devices, describe_forecast, describe_slot, local_time
 from gpuslice_shared.base.units import format_duration, format_size
 
@@ -227,19 +228,37 @@ def _gpu_problems(gpu: Gpu) -> Iterator[str]:
             yield f"pid {process.pid} of {user} holds {_size(process.memory_mib)} outside any slot"
 
 
-def draw_grants(grants: Sequence[Grant]) -> None:
-    """Print a table of grants. It has a column for the queue only if some grant is not in the default one."""
+def draw_grants(grants: Sequence[Grant], sweeps: Sequence[Sweep] | None = None) -> None:
+    """Print a table of grants. Given `sweeps`, each sweep's jobs share one row.
+
+    There are columns for the queue and the result only if some row has one that is worth showing.
+    """
     if not grants:
         terminal().print("No grants.")
         return
-    columns = {"Grant": [grant.name for grant in grants], "User": [grant.user for grant in grants]}
-    if any(grant.queue != "default" for grant in grants):
-        columns["Queue"] = [grant.queue for grant in grants]
-    columns["State"] = [_state_cell(grant) for grant in grants]
-    if any(grant.result for grant in grants):
-        columns["Result"] = [grant.result or "" for grant in grants]
-    columns["Where, or why not"] = [_location_cell(grant) for grant in grants]
-    draw_table(list(columns), list(zip(*columns.values(), strict=True)))
+    rows = [_row(item) for item in (grants if sweeps is None else fold(grants, sweeps))]
+    headers = list(rows[0])
+    for header, usual in (("Queue", "default"), ("Result", "")):
+        if all(row[header] == usual for row in rows):
+            headers.remove(header)
+    draw_table(headers, [[row[header] for header in headers] for row in rows])
+
+
+def _row(item: Grant | Folded) -> dict[str, str]:
+    if isinstance(item, Folded):
+        user, queue = item.jobs[0].user, ", ".join(dict.fromkeys(job.queue for job in item.jobs))
+        state, result, location = item.counts, "", item.details
+    else:
+        user, queue = item.user, item.queue
+        state, result, location = _state_cell(item), item.result or "", _location_cell(item)
+    return {
+        "Grant": item.name,
+        "User": user,
+        "Queue": queue,
+        "State": state,
+        "Result": result,
+        "Where, or why not": location,
+    }
 
 
 def _state_cell(grant: Grant) -> str:

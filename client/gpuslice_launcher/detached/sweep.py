@@ -1,7 +1,7 @@
 """Sweeps: one command over a list of arguments, like a job array in Slurm.
 
-The placer knows nothing of sweeps. The sweep NAME is just the grants NAME-1, NAME-2 and so on, with tags that give the
-sweep's name and size.
+The sweep NAME is the grants NAME-1, NAME-2 and so on, with tags that give the sweep's name and size. A program may also
+make a sweep of any grants, by the first of those tags alone.
 """
 
 import re
@@ -10,12 +10,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from io import StringIO
 
+from gpuslice import _models
 from gpuslice._bulk import Bulk
 from gpuslice._models import Grant
+from gpuslice._operations import Unsupported
 from gpuslice._sync import Client
 from gpuslice_shared.base.errors import BadInput, Conflict, NotFound
 from gpuslice_shared.base.progress import Progress
 from gpuslice_shared.base.states import STATES
+from gpuslice_shared.base.sweeps import NAME_TAG, SIZE_TAG
 from gpuslice_shared.base.units import MIB, some
 
 MAX_JOBS = 50_000
@@ -25,8 +28,6 @@ _MAX_USERS_NAMED = 10
 _NO_WORDS = re.compile(r"\s*(#|$)")
 _COMMENT = re.compile(r"\s*#")
 _PLACEHOLDER = "{}"
-_NAME_TAG = "sweep"
-_SIZE_TAG = "sweep_size"
 _SIZE = re.compile(r"[0-9]{1,6}")  # Anyone can set that tag, so a huge size is not believed.
 
 
@@ -103,13 +104,13 @@ def expand(command: Sequence[str], row: Sequence[str]) -> list[str]:
 
 def request_fields(name: str, size: int, tags: dict[str, str]) -> list[dict[str, object]]:
     """Return the name and tags of each of a new sweep's requests."""
-    tags = tags | {_NAME_TAG: name, _SIZE_TAG: str(size)}
+    tags = tags | {NAME_TAG: name, SIZE_TAG: str(size)}
     return [{"name": f"{name}-{number}", "tags": tags} for number in range(1, size + 1)]
 
 
 def require_free_name(client: Client, name: str, user: str | None = None) -> None:
     """Raise Conflict if the user's sweep of that name still has a live grant. The default user is the caller."""
-    if live := client.grants(user=user or client.info().user, tags={_NAME_TAG: name}):
+    if live := client.grants(user=user or client.info().user, tags={NAME_TAG: name}):
         raise Conflict(f"name: {live[0].name} of the sweep {name!r} is still {live[0].state}; choose another name")
 
 
@@ -138,6 +139,8 @@ def _resolve_name(client: Client, caller: str, name: str) -> list[Grant]:
     sample = _find_any_of_sweep(client, caller, name, only_own=is_own)
     if sample is None:
         if grant is None:
+            if ended := _jobs_by_tag(client, name):
+                return ended
             raise NotFound(f"name: no grant or sweep is named {name!r}")
         return [grant]
     if grant and sample.user not in (caller, grant.user):
@@ -149,18 +152,25 @@ def _resolve_name(client: Client, caller: str, name: str) -> list[Grant]:
     return members if is_sweep_first and not grant.live else [grant]
 
 
+def is_job_of(sweep: "_models.Sweep", grant: Grant) -> bool:
+    """Whether a grant with the sweep's user and tag is of this sweep, and not of an earlier or later one."""
+    if grant.ended_at is None:
+        return sweep.ended_at is None
+    return sweep.created_at <= grant.ended_at and (sweep.ended_at is None or grant.ended_at <= sweep.ended_at)
+
+
 def _find_any_of_sweep(client: Client, caller: str, name: str, *, only_own: bool) -> Grant | None:
     """Return one grant of the caller's newest sweep of that name, or else of the only other user's."""
     first = ambiguity = None
     try:
         candidates = (_find_grant(client, f"{name}-{number}") for number in (1, 2))
-        first = next((grant for grant in candidates if grant and grant.tags.get(_NAME_TAG) == name), None)
+        first = next((grant for grant in candidates if grant and grant.tags.get(NAME_TAG) == name), None)
     except Conflict as error:
         ambiguity = error
     if first and first.user == caller:
         return first
     # The first jobs may have left the history, or their names may have been used again.
-    live = {grant.user: grant for grant in client.grants(tags={_NAME_TAG: name})}
+    live = {grant.user: grant for grant in client.grants(tags={NAME_TAG: name})}
     if caller in live or only_own:
         return live.get(caller)
     if len(live) > 1:
@@ -177,16 +187,29 @@ def _grants_of_sweep(client: Client, name: str, sample: Grant) -> list[Grant]:
     They are fetched by name, since a search by tag through all ended grants is slow. So a job that its user has run
     again, under the same name, counts as the sweep's. The search is left for names that other users have too.
     """
-    size_tag = sample.tags.get(_SIZE_TAG, "")
-    size = int(size_tag) if _SIZE.fullmatch(size_tag) else 0
+    size_tag = sample.tags.get(SIZE_TAG, "")
+    if not _SIZE.fullmatch(size_tag):
+        return _jobs_by_tag(client, name, sample.user) or [sample]
+    size = int(size_tag)
     names = [f"{name}-{number}" for number in range(1, size + 1)]
     with suppress(Conflict), Progress(f"looking up {name}", size) as progress:
         found = list(progress.each(Bulk(client).get(names)))
         if all(grant.user == sample.user for grant in found):
             return found or [sample]
-    tagged = client.grants(states=STATES, user=sample.user, tags={_NAME_TAG: name}, limit=2 * MAX_JOBS)
+    tagged = client.grants(states=STATES, user=sample.user, tags={NAME_TAG: name}, limit=2 * MAX_JOBS)
     newest = {grant.name: grant for grant in sorted(tagged, key=lambda grant: grant.created_at)}
     return [newest[each] for each in names if each in newest] or [sample]
+
+
+def _jobs_by_tag(client: Client, name: str, user: str | None = None) -> list[Grant]:
+    """Return the jobs of a sweep, whatever their names, oldest first. With `user`, it is that user's live one first."""
+    try:
+        sweep = next((each for each in client.sweeps() if (each.user, each.name) == (user, name)), None)
+        sweep = sweep or client.sweep(name)
+    except (NotFound, Unsupported):
+        return []
+    tagged = client.grants(states=STATES, user=sweep.user, tags={NAME_TAG: sweep.name}, limit=2 * MAX_JOBS)
+    return sorted((job for job in tagged if is_job_of(sweep, job)), key=lambda job: job.created_at)
 
 
 def _find_grant(client: Client, name: str) -> Grant | None:
