@@ -1,4 +1,4 @@
-"""The size of the attempt that follows one which ran out of GPU memory."""
+"""The size of the attempt that follows one which ran out of memory."""
 
 from typing import Any
 
@@ -41,13 +41,27 @@ def _scaled_terms(grant: Grant, factor: float) -> dict[str, Any]:
         for device in slot.devices:
             held_mib[slot.role] = max(held_mib.get(slot.role, 0), device.memory_mib)
     parts = grant.request.parts()
-    sizes = {name: _scaled_size(role, held_mib.get(name, 0), factor) for name, role in parts.items()}
+    if _lacked_host_memory(grant):
+        sizes = {name: _scaled_host_memory(role, factor) for name, role in parts.items()}
+    else:
+        sizes = {name: _scaled_size(role, held_mib.get(name, 0), factor) for name, role in parts.items()}
     roles = grant.request.roles
     if not roles:
         return sizes[None]
     if not any(sizes.values()):
         return {}
     return {"roles": {name: role.model_copy(update=sizes[name]) for name, role in roles.items()}}
+
+
+def _lacked_host_memory(grant: Grant) -> bool:
+    """Whether the kernel killed a process of this attempt for its host memory, which more GPU memory cannot cure."""
+    since = grant.started_at or 0.0
+    return any(notice.code == "out_of_memory" and notice.at > since for notice in grant.notices)
+
+
+def _scaled_host_memory(role: Role, factor: float) -> dict[str, Any]:
+    mib = int(role.host_memory * factor)
+    return {"host_memory": mib} if mib > role.host_memory else {}
 
 
 def _scaled_size(role: Role, held_mib: int, factor: float) -> dict[str, Any]:

@@ -8,11 +8,12 @@ have been lost with its host, so the next attempt takes no room until the holder
 from gpuslice_placer.engine.jobs.larger_size import larger_terms
 from gpuslice_placer.engine.lifecycle.lifecycle import RENEWAL_HOLD
 from gpuslice_placer.engine.lifecycle.results import result_of
+from gpuslice_placer.engine.model.demand import SlotDemand
 from gpuslice_placer.engine.model.records import Grant, Hold, replace
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_shared.base.backoff import backoff_s
 from gpuslice_shared.base.states import DETACHED_TAG, Result
-from gpuslice_shared.base.units import format_duration
+from gpuslice_shared.base.units import format_duration, format_size
 
 _ALWAYS_RETRIED: tuple[Result, ...] = ("failed", "out_of_memory", "lost")
 _FIRST_PAUSE_S = 2.0
@@ -61,8 +62,8 @@ class Retries:
         message = _what_happened(drained, result)
         if result == "out_of_memory" and (terms := larger_terms(self._scheduler, drained)):
             pending = pending.with_terms(**terms)
-            sizes = self._scheduler.accounts.demand(pending.request, pending.user).counts
-            message += f" It now asks for {' and '.join(dict.fromkeys(need.size() for need in sizes if need.gpus))}."
+            needs = self._scheduler.accounts.demand(pending.request, pending.user).counts
+            message += f" It now asks for {'; '.join(dict.fromkeys(map(_size_of, needs)))}."
         pause = _pause_s(drained)
         message += f" The next follows a pause of {format_duration(pause)}."
 
@@ -92,6 +93,10 @@ class Retries:
 def _pause_s(grant: Grant) -> float:
     """Return the pause that follows the grant's present attempt."""
     return backoff_s(len(grant.earlier_results) + 1, _FIRST_PAUSE_S, _MAX_PAUSE_S)
+
+
+def _size_of(need: SlotDemand) -> str:
+    return f"{need} and {format_size(need.host_memory_mib)} of host memory" if need.host_memory_mib else str(need)
 
 
 def _what_happened(grant: Grant, result: Result) -> str:

@@ -176,6 +176,15 @@ def test_a_mig_instance_is_followed_by_a_larger_one():
     assert after.isolation == "mig" and 2 * before.memory_mib <= after.memory_mib < 3 * before.memory_mib
 
 
+def test_host_memory_doubles_if_that_is_what_ran_out():
+    bench = Bench(node(1))
+    bench.acquire("a", retries=1, memory="1GiB", host_memory="2GiB")
+    bench.at(1)
+    bench.engine.lifecycle.notify(bench["a"], "n", "out_of_memory", "The kernel killed a process.")
+    run_out_of_memory(bench)
+    assert (device(bench["a"]).memory_mib, bench["a"].slots[0].host_memory_mib) == (1024, 4096)
+
+
 def test_the_size_stays_within_the_queues_quota():
     bench = Bench(node(1), queues={"small": {"quota": 0.5}})
     bench.acquire("a", retries=1, memory="4GiB", queue="small")
