@@ -41,6 +41,7 @@ PRINTS = {
     "planning": ["FIFO"],
     "queues": ["trained with", "vision"],
     "replay": ["llocat"],
+    "retries": ["try 1", "attempt 2 of 3 starts", "try 2"],
     "rerun": ["Command: python train.py --lr 0.01", "nothing has failed", "longer is"],
     "security": ["ann"],
     "serving": ["15,317", "chat"],

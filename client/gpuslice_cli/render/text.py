@@ -180,6 +180,7 @@ def _describe_owner_and_times(grant: Grant) -> str:
         "After any end of": _describe_dependencies(grant, needs_success=False),
         "Earliest start": local_time(grant.earliest),
         "Deadline": local_time(grant.deadline),
+        "Attempts": f"{grant.attempts} of {grant.retries + 1}" if grant.retries else "",
         "Started": local_time(grant.started_at),
         "Time limit": format_duration(grant.time_limit_seconds) if grant.time_limit_seconds else "",
         "Grace": "" if grant.grace_seconds is None else format_duration(grant.grace_seconds),

@@ -126,6 +126,17 @@ def test_a_grant_whose_holder_is_gone_is_not_retried():
     assert (bench["a"].state, bench["a"].result) == ("expired", "lost")
 
 
+def test_a_dependent_waits_for_the_last_attempt():
+    bench = Bench(node(2))
+    first = bench.acquire("a", retries=1)
+    bench.acquire("b", after=[first.id], wait=True)
+    finish(bench, 1)
+    bench.until(10)
+    assert outcome(bench["b"]) == "pending/after"
+    finish(bench, 0)
+    assert bench["b"].state == "active"
+
+
 def test_an_undone_retry_leaves_the_attempt_running():
     bench = Bench(node(1))
     before = bench.acquire("a", retries=1)
