@@ -62,5 +62,7 @@ def test_sweeps_run_are_withdrawn_and_are_cancelled(cluster, folder):
     assert [grant.id for grant in cluster.client.grants()] == [blocker.id]
 
     cluster.cli("run", "--name", "waits", *each, "--", "true")
+    assert "2 pending" in cluster.cli("list").stdout
+    assert "clash-2 is active" in cluster.cli("show", "clash-2").stdout
     assert [grant["state"] for grant in cluster.json("cancel", "waits")["grants"]] == ["released"] * 2
     until(lambda: not list(folder.glob("home/gpuslice/waiting/*/*.json")))

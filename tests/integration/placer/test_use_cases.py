@@ -195,6 +195,16 @@ async def test_a_use_case_checks_its_own_input_and_names_the_first_fault(tmp_pat
             await call(api)
 
 
+async def test_an_update_of_a_sweep_changes_the_jobs_that_can_take_it_and_counts_the_others(tmp_path):
+    async with placer(tmp_path) as api:
+        tight = raw(name="tight", tags={"sweep": "bob"}, deadline="2h", time_limit="1h", **WAITS)
+        await api.grants.acquire(bob("user"), tight)
+        with pytest.raises(Blocked, match=r"1 of the sweep's 2 live jobs .* tight could"):
+            await api.sweeps.update(bob("user"), "bob", {"time_limit": "3h"})
+        jobs = [await api.grants.get(bob("user"), name) for name in ("bob", "tight")]
+        assert [job.request.time_limit for job in jobs] == [3 * 3600, 3600]
+
+
 async def test_a_token_names_its_caller_until_it_is_revoked(tmp_path):
     async with placer(tmp_path) as api:
         made = await api.tokens.create(ROOT, {"user": "bob", "role": "viewer"})

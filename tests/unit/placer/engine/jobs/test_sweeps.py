@@ -220,3 +220,16 @@ def test_random_events_and_undos_keep_the_cap_and_the_counts(monkeypatch, seed):
         assert sum(sweep.results.values()) + len(state.grants) == submitted
         wanted = min(sweep.max_running or 4, len(state.grants))
         assert wanted <= active <= max(wanted, active_before)
+
+
+def test_a_job_that_is_retried_gives_up_its_place_meanwhile_and_is_counted_once():
+    bench = Bench(node(2))
+    bench.many("g", 3, **job(max_running=1, retries=1))
+    bench.engine.lifecycle.release(bench["g0"], 1)
+    bench.reconcile()
+    bench.until(3600)
+    assert (bench.active(), record(bench).results) == (["g1"], {})
+    for name in ("g1", "g0"):
+        bench.engine.lifecycle.release(bench[name], 0)
+        bench.reconcile()
+    assert (bench.active(), record(bench).results) == (["g2"], {"succeeded": 2})
