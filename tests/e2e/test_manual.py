@@ -26,12 +26,13 @@ ELSEWHERE = re.compile(r"systemctl|srun|sbatch|/opt/|--fence-logins|^make |bench
 PRINTS = {
     "README": ["trained with 10240", "granted"],
     "api": ['"state": "active"', "MIG-", "start job-1 on"],
-    "chains": ["trained with 20480"],
     "commands": [],
     "configuration": ["10 GiB"],
+    "howto/chain": ["but data ended as failed", "FileNotFoundError", "score is released, with exit code 0", "tidied"],
     "howto/checkpoints": ["saved step 200", "stopped at step 200"],
-    "howto/laptop": ["trained with 20480", "2 commands"],
+    "howto/laptop": ["trained with 20480", "nothing has failed", "2 commands"],
     "howto/notebook": ["kernel with 10240", "12 GiB", "jupyter lab with 10240"],
+    "howto/sweep": ["4 commands", "==> search-4 <==", "--lr 0.01 --seed 1", "nothing has failed"],
     "install": ["GPU-"],
     "integration": ["docker run --rm --cgroup-parent", "podman run --cgroup-parent"],
     "jobs": ["trained with 20480", "3 commands", "2 commands", "trained with 40960", "rank 1"],
@@ -51,12 +52,16 @@ FILLED = {
     "$(hostname -s)": "old",
     "mkdir -p ~/.config/gpuslice": "unset GPUSLICE_CONFIG XDG_STATE_HOME XDG_CONFIG_HOME; mkdir -p ~/.config/gpuslice",
     "gpuslice update dev": "start-kernel; gpuslice update dev",
+    "gpuslice wait score ||": "touch submitted; gpuslice wait score ||",
+    "for step in data": "touch raw.csv; for step in data",
     "podman run": "gpuslice acquire --name NAME --memory 1GiB; podman run",
     "gpuslice update train --memory": "gpuslice acquire --name train --memory 18GiB; gpuslice update train --memory",
     "revoke ID": "revoke $(gpuslice token list | awk '/ ann /{print $1}')",
     "--deadline 07:00": "--deadline $(date -d 12hours +%H:%M)",
     "gpuslice service show chat": "gpuslice service show chat; kill $!; gpuslice service delete chat",
 }
+# The first step of a chain. Like a real one, it lasts until the others have been submitted.
+PREPARE = "import os, sys, time\nwhile not os.path.exists('submitted'): time.sleep(0.05)\nopen(sys.argv[1])"
 # Starts the kernel that the page on notebooks has added, as Jupyter would.
 START_KERNEL = """python -c 'import json, os, sys; argv = json.load(sys.stdin)["argv"]; os.execv(argv[0], argv)' \\
     < ~/.local/share/jupyter/kernels/gpu/kernel.json"""
@@ -94,6 +99,7 @@ def reader(cluster, ssh, tmp_path):
     programs = stand_ins(tmp_path / "bin", torchrun="echo rank $RANK", vllm="exec sleep 600", **engines)
     stand_ins(programs, jupyter='echo "jupyter $1 with $GPUSLICE_MEMORY_MIB"', **{"start-kernel": START_KERNEL})
     (tmp_path / "ipykernel_launcher.py").write_text("import os; print('kernel with', os.getenv('GPUSLICE_MEMORY_MIB'))")
+    (tmp_path / "prepare.py").write_text(PREPARE)
     (tmp_path / "project").symlink_to(tmp_path)
     path = f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     token = read_mapping(cluster.config)["token"]
