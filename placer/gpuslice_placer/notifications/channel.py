@@ -42,6 +42,7 @@ class Message(NamedTuple):
     user: str  # The name that stands for {user}. It is empty if the destination has only one address.
     entries: list[OutboxEntry]
     dropped: int
+    destination: Destination  # As it was when the message was taken.
 
     @property
     def subject(self) -> str:
@@ -116,7 +117,7 @@ class Channel:
         address = self._addresses[user] = self._addresses.pop(user)  # It goes to the back, so that users take turns.
         count = 1 if len(address.waiting) <= address.allowance(now) else _MAX_IN_DIGEST
         address.rested_at = max(address.rested_at, now) + INTERVAL_S
-        return Message(user, address.waiting[:count], address.dropped)
+        return Message(user, address.waiting[:count], address.dropped, self.destination)
 
     def settle(self, message: Message, now: float, *, delivered: bool) -> list[OutboxEntry]:
         """Note a try's outcome, and return the entries that are done with: delivered, or out of retries."""
@@ -124,6 +125,8 @@ class Channel:
         if delivered:
             address.dropped -= message.dropped
             done = message.entries
+        elif message.destination != self.destination:
+            done = []  # A reload came during the try, and the old URL's failure says nothing of the new one.
         else:
             self._failures.update(entry.id for entry in message.entries)
             done = [entry for entry in message.entries if self._failures[entry.id] > len(RETRY_PAUSES_S)]

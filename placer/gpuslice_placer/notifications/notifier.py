@@ -67,7 +67,7 @@ class Notifier:
         """Put a config's destinations in force. What waits for one that has gone is dropped."""
         old, self.senders = self.senders, {}
         for position, (key, destination) in enumerate(_keyed(destinations).items()):
-            sender = self.senders[key] = old.pop(key, None) or Sender(position, destination)
+            sender = self.senders[key] = old.pop(key) if key in old else Sender(position, destination)
             sender.entry = position
             sender.channel.reconfigure(destination)
             sender.wake.set()

@@ -115,6 +115,15 @@ async def test_users_hear_only_what_they_asked_for(location, hook):
     assert {post["path"] for post in hook.posts} == {"/s3cret/ann"}
 
 
+async def test_a_failure_that_is_retried_is_not_an_end(location, hook):
+    async with placer(location, entry(hook.url)) as p:
+        await p.start("a", notify="end,fail", retries=1)
+        await p.finish("a", 1)
+        assert p.writer.engine.state.find("a").state == "pending"
+        await p.emptied()
+    assert hook.titles == []
+
+
 async def test_an_unusual_name_is_only_in_the_body(location, hook):
     async with placer(location, entry(hook.url)) as p:
         await p.start("<!here>", notify="start")
@@ -233,17 +242,20 @@ def test_a_flood_is_limited_in_rate_and_loses_nothing():
     assert len(queue.waiting()) < 60
 
 
-async def test_a_reload_adds_and_removes_destinations(location, hook, monkeypatch):
+@pytest.mark.parametrize("during_a_try", [False, True])
+async def test_a_reload_adds_corrects_and_removes_destinations(location, hook, monkeypatch, caplog, during_a_try):
     monkeypatch.setattr(channel, "RETRY_PAUSES_S", (60,))
     async with placer(location) as p:
         await p.tell("unheard")
         hook.status = 500
         p.notifier.reconfigure([entry(hook.url), entry(hook.url + "/removed")])
+        if during_a_try:
+            hook.answering.clear()
         await p.tell("kept")
-        await until(lambda: hook.tries == 2)
-        await until(lambda: all(each.channel.next_at() > 0 for each in p.notifier.senders.values()))
+        await until(lambda: hook.tries == 2 and (during_a_try or caplog.text.count("will be tried again") == 2))
         hook.status = 200
         p.notifier.reconfigure([entry(hook.url + "/corrected")])
+        hook.answering.set()
         await p.emptied()
     assert [(post["path"], post["title"]) for post in hook.posts] == [("/s3cret/corrected", "gpuslice: kept")]
 
