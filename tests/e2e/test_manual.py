@@ -46,6 +46,7 @@ PRINTS = {
     "rerun": ["Command: python train.py --lr 0.01", "nothing has failed", "longer is"],
     "security": ["ann"],
     "serving": ["15,317", "chat"],
+    "sweeps": ["wide is a sweep of 5 jobs, of which at most 4 may run"],
 }
 # What the reader fills in, or has done before. At some hours of the day, 07:00 is too near.
 FILLED = {
