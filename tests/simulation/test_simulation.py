@@ -31,6 +31,8 @@ def test_nothing_is_overbooked_lost_or_destroyed_and_all_converges(first):
     assert {"truncated journal", "garbled journal", "deleted journal"} <= seen.keys()
     assert {"corrected clock", "repaired row"} <= seen.keys()
     assert {"booked growth", "growth without room", "shrunk", "enlarged"} <= seen.keys()
+    assert {"start after a dependency", "refusal after a failure", "sweep at its cap"} <= seen.keys()
+    assert {"retry", "cancelled with retries left"} <= seen.keys()
     assert seen["exit code through the agent"]
     assert seen["grant"] > 5 * BATCH
 

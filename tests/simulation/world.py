@@ -22,6 +22,7 @@ from testkit.booking import check_gpu
 from testkit.users import SHAPES
 from tests.simulation import resizing
 from tests.simulation.host import Host, Process, Processes
+from tests.simulation.jobs import Pipelines
 from tests.simulation.loop import CURRENT, VirtualLoop
 from tests.simulation.network import Broker
 from tests.simulation.placer import Placer
@@ -56,6 +57,7 @@ class World:
         self.processes, self.broker, self.placer = Processes(), Broker(self), Placer(self)
         self.hosts = {name: Host(self, name) for name in ("a", "b")}
         self.jobs, self.preempted = [], set()
+        self.pipelines = Pipelines(self, ADMIN)
         self.journals_damaged = Counter()  # By host.
 
     def random_for(self, name):
@@ -88,6 +90,7 @@ class World:
         return [d for slot in slots for d in slot.devices if d.index == index and isolation in (None, d.isolation)]
 
     def committed(self, changes):
+        self.pipelines.check(changes)
         running = {process.slot for process in self.processes.table.values()}
         for _, grant in changes.grants.values():
             if grant.outcome == "preempted":
@@ -133,6 +136,7 @@ class World:
             async with asyncio.TaskGroup() as tasks:
                 for number in range(USERS):
                     tasks.create_task(self._user(number))
+                tasks.create_task(self.pipelines.run())
                 await self._storm()
             await self._converge()
 

@@ -110,15 +110,16 @@ class _Simulation:
         engine = self._engine
         for grant in list(engine.state.grants.values()):
             engine.state.steps.count()
-            engine.lifecycle.restore(grant.with_terms(ttl=None) if grant.request.ttl else grant)
+            without_ttl = engine.lifecycle.restore(grant.with_terms(ttl=None) if grant.request.ttl else grant)
+            engine.lifecycle.renew(without_ttl)  # A retry may be waiting for that.
 
     def _advance(self, now: float) -> None:
-        """Move the clock on. A job that reaches its time limit counts as a success, so that its chain goes on."""
+        """Move the clock on. A last attempt that reaches its time limit succeeds, so that its chain goes on."""
         engine = self._engine
         engine.clock.now = now
         for grant, cause in engine.timers.expired(now):
             engine.state.steps.count()
-            if grant.state == "active":
+            if grant.state == "active" and not _resumes_after_time_limit(grant):
                 engine.lifecycle.end(replace(grant, exit_code=0), "released")
             else:
                 engine.lifecycle.expire(grant, cause)
@@ -144,6 +145,11 @@ class _Simulation:
             engine.lifecycle.confirm(
                 [confirmed_slot(engine, slot) for slot in unconfirmed if engine.state.hosts[slot.host].up]
             )
+
+
+def _resumes_after_time_limit(grant: Grant) -> bool:
+    """Whether the grant has asked for another attempt after its time limit, and has one left."""
+    return "timed_out" in grant.request.retry_on and len(grant.earlier_results) < grant.request.retries
 
 
 def confirmed_slot(engine: Engine, slot: Slot) -> Slot:

@@ -81,6 +81,16 @@ def test_a_chain_and_a_capped_sweep_are_followed_as_if_each_job_succeeded():
     assert told(bench) == {name: (place, start) for place, (name, start) in enumerate(starts.items(), 1)}
 
 
+def test_a_retry_starts_after_its_pause_and_goes_before_its_dependants():
+    bench = Bench(node(2))
+    flaky = bench.acquire("flaky", **JOB, retries=1, ttl="1m")
+    bench.acquire("next", **JOB, after="flaky")
+    bench.engine.lifecycle.release(flaky, exit_code=1)
+    bench.reconcile()
+    pause_ends = bench["flaky"].holds[0].until
+    assert told(bench) == {"flaky": (1, pause_ends), "next": (2, pause_ends + HOUR)}
+
+
 def test_a_reason_does_not_contradict_the_forecast():
     bench = Bench(node(1))
     bench.many("j", 2, **JOB)
@@ -98,7 +108,7 @@ def random_backlog(seed, after_each=lambda bench: None):
         bench.until(bench.engine.now + rng.randint(1, 200))
         shape = rng.choice(({"gpus": 1}, {"gpus": 2}, {"gpus": 1, "members": 3}, {"memory": "4GiB"}))
         terms = {"time_limit": f"{rng.randint(600, 9000)}s", "priority": rng.choice((10, 50)), "wait": True}
-        terms |= rng.choice(({}, {}, SOFT, {"earliest": "2h"}))
+        terms |= rng.choice(({}, {}, SOFT, {"earliest": "2h"}, {"retries": 2, "retry_on": "timed_out"}))
         if rng.random() < 0.3:
             terms |= {"tags": {"sweep": "grid"}, "max_running": 1}
         elif bench.state.grants and rng.random() < 0.3:
