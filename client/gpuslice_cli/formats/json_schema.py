@@ -39,7 +39,9 @@ _CLIENT_SCHEMA = {
         "via": _TEXT,
         "agents": {"type": ["object", "null"], "additionalProperties": _TEXT},
     },
-    "anyOf": [{"required": ["placer"]}, {"required": ["via"]}],
+    # Only a file that has `via` may leave out `placer`.
+    "if": {"required": ["via"]},
+    "else": {"required": ["placer"]},
     "additionalProperties": False,
 }
 

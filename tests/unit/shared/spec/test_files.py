@@ -84,6 +84,15 @@ def test_nothing_listens_beyond_loopback(tmp_path, line):
         load(tmp_path, f"{BROKER}tokens: [{{sha256: {'a' * 64}, user: u}}]\n{line}", PlacerConfig)
 
 
+def test_a_client_needs_a_placer_unless_it_has_via(tmp_path):
+    (path := tmp_path / "client.yaml").write_text("via: ann@gpu1\n")
+    assert _config.load(path).via == "ann@gpu1" and fits("client", path.read_text())
+    path.write_text("token: x\n")
+    assert not fits("client", path.read_text())
+    with pytest.raises(BadInput, match="placer: is required"):
+        _config.load(path)
+
+
 def test_the_daemons_need_a_login_and_a_token(tmp_path):
     with pytest.raises(BadInput, match=r"broker\.password: is required"):
         load(tmp_path, "broker: {username: u}", AgentConfig)
