@@ -70,4 +70,4 @@ def from_message(message: Any) -> Any:
         return {key: message[key] for key in sorted(message)}
     if isinstance(message, Sequence):
         return tuple(map(from_message, message))
-    return _reader(type(message))(message)
+    return _reader(message.__class__)(message)
