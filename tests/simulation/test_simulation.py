@@ -41,6 +41,17 @@ def fail_with_the_commit(writer, event, failure):
     raise failure
 
 
+def admit_every_job(sweeps):
+    for grant in list(sweeps._state.grants.values()):
+        if any(hold.code == "sweep" for hold in grant.holds):
+            sweeps._lifecycle.lift_hold(grant, "sweep")
+    return False
+
+
+def retry_every_failure(retries, grant):
+    return bool(grant.exit_code) and grant.name.startswith("p")
+
+
 def trust_the_database(engine, *_):
     while engine.timers.unverified:
         engine.timers.watch(engine.state.grants[engine.timers.unverified.pop()], engine.now)
@@ -54,6 +65,9 @@ def trust_the_database(engine, *_):
         ("gpuslice_agent.slots.take_up.JournalRebuilder._take_up_instance", lambda *_: None, "Timeout"),
         ("gpuslice_placer.engine.handlers.recovery.verify", trust_the_database, "time limit|signalled"),
         ("gpuslice_placer.writer.writer.Writer._answer_without_commit", fail_with_the_commit, "on a full disk"),
+        ("gpuslice_placer.engine.model.dependencies.hold", lambda *_: None, "before its dependency"),
+        ("gpuslice_placer.engine.jobs.sweeps.Sweeps.settle", admit_every_job, "passed its cap"),
+        ("gpuslice_placer.engine.jobs.retries.Retries.wants_retry", retry_every_failure, "too many attempts"),
     ],
 )
 def test_the_scenarios_find_a_planted_fault(monkeypatch, name, fault, complaint):

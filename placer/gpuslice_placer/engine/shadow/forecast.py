@@ -126,8 +126,8 @@ class _Simulation:
         engine.advance(now)
         while self._grace_ends and self._grace_ends[0][0] <= now:
             _, grant_id = heapq.heappop(self._grace_ends)
-            if grant := engine.state.grants.get(grant_id):
-                self._confirm([grant])
+            if draining := engine.state.grants.get(grant_id):
+                self._confirm([draining])
 
     def _confirm(self, grants: list[Grant]) -> None:
         """Note which waiters were placed, and confirm the grants' slots as the agents that are up would."""
