@@ -11,6 +11,7 @@ from math import inf
 
 from gpuslice_placer.engine.admission.fair_order import in_fair_order
 from gpuslice_placer.engine.engine import Engine
+from gpuslice_placer.engine.model.dependencies import open_dependencies
 from gpuslice_placer.engine.model.records import Grant, Slot, replace
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction
 
@@ -20,9 +21,12 @@ _MAX_STEPS = 200_000
 
 @dataclass
 class Forecast:
-    """Places in line, from 1, and expected starts. Both are by the id of a pending grant."""
+    """Places in line, from 1, and expected starts. Both are by the id of a pending grant.
 
-    places: dict[str, int] = field(default_factory=dict)
+    A grant that waits for a dependency is not in line yet, so its place is None.
+    """
+
+    places: dict[str, int | None] = field(default_factory=dict)
     starts: dict[str, float] = field(default_factory=dict)
 
 
@@ -41,9 +45,10 @@ def compute(shadow: Engine, forecast: Forecast) -> None:
 
     The forecast may be read while this is suspended. Each of its old entries stays until there is a new one.
     """
-    line = _line(shadow)
-    forecast.places = {grant_id: place for place, grant_id in enumerate(line, 1)}
-    simulation = _Simulation(shadow, set(line), forecast)
+    waiters = _line(shadow)
+    line = [grant_id for grant_id in waiters if not open_dependencies(shadow.state.grants[grant_id])]
+    forecast.places = dict.fromkeys(waiters) | {grant_id: place for place, grant_id in enumerate(line, 1)}
+    simulation = _Simulation(shadow, set(waiters), forecast)
     simulation.run()
     forecast.starts = simulation.starts
 

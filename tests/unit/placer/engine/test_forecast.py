@@ -78,7 +78,21 @@ def test_a_chain_and_a_capped_sweep_are_followed_as_if_each_job_succeeded():
     bench.many("grid", 3, **JOB, tags={"sweep": "grid"}, max_running=2, after="prepare")
     bench.acquire("report", **JOB, after="grid")
     starts = {"grid0": HOUR, "grid1": HOUR, "grid2": 2 * HOUR, "report": 3 * HOUR}
-    assert told(bench) == {name: (place, start) for place, (name, start) in enumerate(starts.items(), 1)}
+    assert told(bench) == {name: (None, start) for name, start in starts.items()}
+
+
+def test_a_grant_joins_the_line_only_once_its_dependencies_have_ended():
+    bench = Bench(node(1))
+    prepare = bench.acquire("prepare", **JOB)
+    bench.acquire("train", **JOB, after="prepare")
+    bench.many("other", 2, **JOB)
+    assert {name: place for name, (place, _) in told(bench).items()} == {"train": None, "other0": 1, "other1": 2}
+    view = with_forecast(bench.view("train"), bench.fleet.forecast())
+    assert view["place_in_line"] is None and view["expected_start"] is not None
+    bench.engine.lifecycle.release(bench[prepare.name], exit_code=0)
+    bench.acquire("urgent", **JOB, priority=90)
+    bench.reconcile()
+    assert all(place for place, _ in told(bench).values())
 
 
 def test_a_retry_starts_after_its_pause_and_goes_before_its_dependants():
@@ -88,7 +102,7 @@ def test_a_retry_starts_after_its_pause_and_goes_before_its_dependants():
     bench.engine.lifecycle.release(flaky, exit_code=1)
     bench.reconcile()
     pause_ends = bench["flaky"].holds[0].until
-    assert told(bench) == {"flaky": (1, pause_ends), "next": (2, pause_ends + HOUR)}
+    assert told(bench) == {"flaky": (1, pause_ends), "next": (None, pause_ends + HOUR)}
 
 
 def test_a_reason_does_not_contradict_the_forecast():
@@ -131,7 +145,8 @@ def first_starts(bench):
 def test_the_forecast_is_what_then_happens(seed):
     bench = random_backlog(seed)
     found = told(bench)
-    assert sorted(place for place, _ in found.values()) == list(range(1, len(found) + 1))
+    places = sorted(place for place, _ in found.values() if place)
+    assert places == list(range(1, len(places) + 1))
     assert len(found) > 3
     assert {name: start for name, (_, start) in found.items()} == pytest.approx(first_starts(bench))
 
