@@ -19,7 +19,13 @@ from gpuslice_shared.spec.tls import Tls
 DEFAULT_PATH = Path("/etc/gpuslice/placer.yaml")
 
 
-class PlacerConfig(SchedulerConfig):
+class SiteConfig(SchedulerConfig):
+    """The keys of `placer.yaml` that `gpuslice up` takes from its user. It chooses the others itself."""
+
+    notify: Annotated[tuple[Destination, ...], Field(max_length=64)] = ()
+
+
+class PlacerConfig(SiteConfig):
     """The contents of `placer.yaml`."""
 
     broker: BrokerConfig
@@ -37,7 +43,6 @@ class PlacerConfig(SchedulerConfig):
     max_pending: Annotated[int, Field(ge=1, le=10**12)] = 50_000  # For each user.
     history: Duration | None = None  # How long ended grants and runs are kept. None means for ever.
     audit_history: Duration | None = None  # How long the audit log's entries are kept. None means for ever.
-    notify: Annotated[tuple[Destination, ...], Field(max_length=64)] = ()
     log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"
 
     @field_validator("history", "audit_history", mode="before")

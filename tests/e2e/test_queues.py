@@ -10,6 +10,7 @@ import time
 import pytest
 
 from gpuslice import BadInput, Blocked
+from gpuslice_admin.commands.daemons import _load_scheduler_config
 from testkit.cluster import GPUSLICE, Cluster
 from testkit.waiting import until
 
@@ -193,3 +194,9 @@ def test_up_takes_queues_from_a_file_of_their_own(tmp_path):
     rules.write_text("queues: {lab: {quota: 1.5}}")
     with Cluster(tmp_path, FLEET, flags=["--queues", rules]) as cluster:
         assert {queue.name: queue.quota for queue in cluster.client.queues().queues} == {"default": 0, "lab": 1.5}
+
+
+def test_up_takes_notifications_from_that_file_too(tmp_path):
+    rules = tmp_path / "queues.yaml"
+    rules.write_text("notify: [{on: requested, to: 'json://localhost/{user}'}]")
+    assert _load_scheduler_config(rules) == {"notify": [{"on": ["requested"], "to": "json://localhost/{user}"}]}

@@ -50,7 +50,7 @@ def placer(config: Path | None, check: bool) -> None:
 
 @click.command()
 @click.option("--fleet", type=_path, help="Simulate the hosts of this file instead of using real GPUs.")
-@click.option("--queues", type=_path, help="A file with `queues`, `classes`, `serving` and the like, for the placer.")
+@click.option("--queues", type=_path, help="A file with `queues`, `classes`, `notify` and the like, for the placer.")
 @click.option("--dir", "folder", type=_path, help="Where state stays.  [default: ~/.local/state/gpuslice]")
 @click.option("--broker", type=click.Choice(["embedded", "mosquitto"], False), default="embedded", show_default=True)
 @click.option(
@@ -78,10 +78,14 @@ def up(fleet: Path | None, queues: Path | None, folder: Path | None, broker: str
 
 def _load_scheduler_config(path: Path) -> dict[str, Any]:
     """Validate a `--queues` file, and return the keys that it sets."""
-    from gpuslice_placer.engine.model.config import SchedulerConfig
+    from gpuslice_placer.config import SiteConfig
     from gpuslice_shared.spec import files
 
-    return files.load(SchedulerConfig, path).model_dump(mode="json", exclude_unset=True)
+    config = files.load(SiteConfig, path)
+    settings = config.model_dump(mode="json", exclude_unset=True)
+    if config.notify:  # A dump hides the URLs, which are secrets.
+        settings["notify"] = [{"on": list(each.on), "to": each.to.get_secret_value()} for each in config.notify]
+    return settings
 
 
 @contextmanager
