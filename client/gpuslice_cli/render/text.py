@@ -147,7 +147,7 @@ def _evident_result(grant: Grant) -> str | None:
         return grant.reason.code
     if grant.exit_code:
         return "failed"
-    return "succeeded" if grant.started_at is not None else "cancelled"
+    return "succeeded" if grant.started_at is not None else None
 
 
 def print_grant(grant: Grant, *, as_json: bool, detailed: bool = False, verb: str = "is") -> None:

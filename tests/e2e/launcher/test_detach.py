@@ -79,7 +79,8 @@ def test_200_waiting_commands_cost_one_process_and_are_cancelled_as_one(cluster)
     assert "many-2 of the sweep" in cluster.cli("run", "--name", "many", "--each", "x", "--", "echo", code=2).stderr
     assert cluster.client.get("many-1") == first
     assert {grant["state"] for grant in cluster.json("cancel", "many", "more")["grants"]} == {"released"}
-    assert len(cluster.cli("wait", "many", code=1).stdout.splitlines()) == 199
+    lines = cluster.cli("wait", "many", code=1).stdout.splitlines()
+    assert len(lines) == 199 and lines[-1] == "many-199 is released; its result is cancelled"
     until(lambda: cluster.cli("logs", "more").stdout == "gpuslice: more is released\n")
 
 
