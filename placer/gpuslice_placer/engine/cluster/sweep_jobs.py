@@ -9,10 +9,13 @@ from gpuslice_placer.engine.model.sweep import SWEEP_HOLD
 
 
 class Rank(NamedTuple):
-    """A job's place in its sweep's order. The greatest goes first: the highest priority, and then the oldest."""
+    """A job's place in its sweep's order. The greatest goes first: the highest priority, and then the oldest.
+
+    A job with an `earliest` counts as submitted then, so that it keeps no job that can run from its place.
+    """
 
     priority: int
-    minus_created_at: float
+    minus_ready_at: float
     minus_number: int
     grant_id: str
 
@@ -69,4 +72,5 @@ def _is_admitted(grant: Grant) -> bool:
 
 
 def _rank(grant: Grant) -> Rank:
-    return Rank(grant.request.priority, -grant.created_at, -grant.number, grant.id)
+    ready_at = max(grant.created_at, grant.earliest or grant.created_at)
+    return Rank(grant.request.priority, -ready_at, -grant.number, grant.id)

@@ -233,3 +233,12 @@ def test_a_job_that_is_retried_gives_up_its_place_meanwhile_and_is_counted_once(
         bench.engine.lifecycle.release(bench[name], 0)
         bench.reconcile()
     assert (bench.active(), record(bench).results) == (["g2"], {"succeeded": 2})
+
+
+def test_a_job_that_may_not_start_yet_leaves_its_place_to_one_that_may():
+    bench = Bench(node(2))
+    bench.acquire("late", **job(max_running=1, earliest="5h"))
+    assert bench.acquire("now", **job()).state == "active"
+    bench.release("now")
+    bench.until(6 * 3600)
+    assert bench["late"].started_at == 5 * 3600
