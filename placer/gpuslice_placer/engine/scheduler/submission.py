@@ -85,7 +85,7 @@ class Submitter:
         # The scheduler's checkpoint restores nothing if an exception passes through it.
         with scheduler.checkpoint(), self._lifecycle.checkpoint(), suppress(OutOfSteps):
             grants, _ = self._create_grants(new)
-            if any(grant.held for grant in grants) and not all(grant.live for grant in grants):
+            if any(grant.held for grant in grants):
                 self.settle_holds()
             answers = [self._dry_run_answer(self._latest(grant)) for grant in grants]
         if answers is None:

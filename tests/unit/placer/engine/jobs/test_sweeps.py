@@ -242,3 +242,13 @@ def test_a_job_that_may_not_start_yet_leaves_its_place_to_one_that_may():
     bench.release("now")
     bench.until(6 * 3600)
     assert bench["late"].started_at == 5 * 3600
+
+
+def test_a_dry_run_that_raises_the_cap_answers_as_the_real_call_and_keeps_nothing():
+    bench = Bench(node(4))
+    bench.many("g", 2, **job(max_running=1))
+    before = record(bench), dict(bench.state.grants)
+    request = job(name="more", max_running=3)
+    assert bench.batch(request, dry_run=True)[0].state == "active"
+    assert (record(bench), bench.state.grants) == before
+    assert bench.batch(request)[0].state == "active"
