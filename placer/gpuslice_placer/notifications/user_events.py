@@ -13,7 +13,7 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers.hosts import grants_on
 from gpuslice_placer.engine.model.notifications import Notification
 from gpuslice_placer.engine.model.records import Grant
-from gpuslice_placer.engine.model.sweep import Sweep, SweepKey, sweep_key
+from gpuslice_placer.engine.model.sweep import Sweep, sweep_key
 from gpuslice_shared.base.units import format_duration, some
 
 _NOT_FAILURES = ("succeeded", "cancelled")
@@ -30,13 +30,9 @@ def of_commit(engine: Engine, changes: Changes) -> Iterator[Notification]:
 
 
 def _starts_and_ends(changes: Changes) -> Iterator[_Text]:
-    asked_by_sweep = defaultdict[SweepKey, set[str]](set)
     for before, grant in changes.grants.values():
         asked = grant.request.notify
-        if not asked:
-            continue
-        if key := sweep_key(grant):
-            asked_by_sweep[key].update(asked)
+        if not asked or sweep_key(grant):
             continue
         if "start" in asked and grant.started_at is not None and _has_just_started(before, grant):
             yield grant.user, f"{_title(grant)} has started", f"{_full_name(grant)} has started on {_hosts(grant)}."
@@ -44,7 +40,7 @@ def _starts_and_ends(changes: Changes) -> Iterator[_Text]:
         if before and grant.result and grant.result != before.result and _wants_end(asked, [grant.result]):
             yield _end_of_grant(grant)
     for earlier, sweep in changes.sweeps.values():
-        yield from _of_sweep(earlier, sweep, asked_by_sweep[sweep.key])
+        yield from _of_sweep(earlier, sweep)
 
 
 def _has_just_started(before: Grant | None, grant: Grant) -> bool:
@@ -66,12 +62,12 @@ def _end_of_grant(grant: Grant) -> _Text:
     return grant.user, f"{_title(grant)} has ended: {grant.result}", " ".join(sentences)
 
 
-def _of_sweep(before: Sweep | None, sweep: Sweep, asked: Collection[str]) -> Iterator[_Text]:
+def _of_sweep(before: Sweep | None, sweep: Sweep) -> Iterator[_Text]:
     title = f"Sweep {_title(sweep)}"
     name = f"The sweep {sweep.name} of {sweep.user}"
-    if "start" in asked and sweep.started_at is not None and (before is None or before.started_at is None):
+    if "start" in sweep.notify and sweep.started_at is not None and (before is None or before.started_at is None):
         yield sweep.user, f"{title} has started", f"{name} has started its first job."
-    if before and before.live and not sweep.live and _wants_end(asked, sweep.results):
+    if before and before.live and not sweep.live and _wants_end(sweep.notify, sweep.results):
         counts = ", ".join(f"{count} {result}" for result, count in sorted(sweep.results.items()))
         yield sweep.user, f"{title} has ended: {counts}", f"{name} has ended: {counts}."
 

@@ -19,6 +19,8 @@ def follow_job(state: State, old: Grant | None, grant: Grant, now: float) -> Non
     asked = grant.request.max_running
     if old is None and grant.live and asked and asked != sweep.asked_max_running:
         sweep = replace(sweep, max_running=asked, asked_max_running=asked)
+    if old is None and not set(grant.request.notify) <= set(sweep.notify):
+        sweep = replace(sweep, notify=tuple(sorted({*sweep.notify, *grant.request.notify})))
     if _is_placed(old) != _is_placed(grant):
         # The turn comes just after `now`, so that a request of the same instant goes first too.
         sweep = replace(sweep, turn_at=nextafter(now, inf))

@@ -30,6 +30,7 @@ class Sweep:
     max_running: int | None = None  # The most jobs that may hold slots at once.
     asked_max_running: int | None = None  # The last cap in a job's request. A repeat of it does not undo an update.
     results: dict[str, int] = field(default_factory=dict)  # The number of its ended jobs, by result.
+    notify: tuple[str, ...] = ()  # All that any of its jobs has asked to be notified of.
     turn_at: float = 0.0  # When one of its jobs last got slots or gave them up. The others queue as of then.
     started_at: float | None = None  # When its first job became active.
     ended_at: float | None = None  # When its last job ended.

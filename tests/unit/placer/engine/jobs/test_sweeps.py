@@ -12,6 +12,7 @@ from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.records import Hold, replace
 from gpuslice_placer.engine.shadow import batch
 from gpuslice_placer.engine.shadow.snapshot import Shadow, Snapshot
+from gpuslice_placer.notifications import user_events
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.spec.request import Request, Update
 from tests.support.offline import Bench, node, outcome
@@ -252,3 +253,14 @@ def test_a_dry_run_that_raises_the_cap_answers_as_the_real_call_and_keeps_nothin
     assert bench.batch(request, dry_run=True)[0].state == "active"
     assert (record(bench), bench.state.grants) == before
     assert bench.batch(request)[0].state == "active"
+
+
+def test_a_sweeps_end_is_told_of_though_its_last_job_did_not_ask():
+    bench = Bench(node(1))
+    bench.acquire("asks", **job(notify="end"))
+    bench.acquire("silent", **job())
+    bench.release("asks")
+    bench.engine.lifecycle.release(bench["silent"])
+    bench.engine.lifecycle.confirm([replace(slot, state="ended") for slot in bench["silent"].slots])
+    (notification,) = user_events.of_commit(bench.engine, bench.engine.take_changes())
+    assert notification.subject == "Sweep grid has ended: 2 succeeded"
