@@ -378,7 +378,7 @@ class Scheduler:
             if grant.waits and (reason.code != "unmatched" or grant.restarts or grant.eligible_at is not None):
                 self.lifecycle.put(replace(grant, reason=reason, failures=0))
             else:
-                self.lifecycle.put(replace(grant, state="refused", reason=reason, ended_at=now, promised=()))
+                self.lifecycle.refuse(grant, reason)
         self.sync()
 
     def _run_cycles(self, *, preemption: bool) -> None:

@@ -130,14 +130,14 @@ class Submitter:
                 grant = replace(grant, dependencies=binder.dependencies(index, lambda each: self._latest(grants[each])))
             grants[index] = grant
             if reason := _missed_deadline(grant, now):
-                self._refuse(grant, reason)
+                self._lifecycle.refuse(grant, reason)
                 continue
             if problem := scheduler.config.grace_problem(submission.request):
-                self._refuse(grant, Reason("quota", f"Queue {problem}."))
+                self._lifecycle.refuse(grant, Reason("quota", f"Queue {problem}."))
                 continue
             gated = self._through_gates(grant)
             if isinstance(gated, Reason):
-                self._refuse(grant, gated)
+                self._lifecycle.refuse(grant, gated)
                 continue
             grant = gated
             entry = scheduler.accounts.blank_account(grant)
@@ -195,20 +195,17 @@ class Submitter:
         # Where a queue's limits may be the cause, even a refusal goes through the scheduler, which can explain those.
         if grant.request.wait or found is not None or scheduler.config.queues:
             return self._queue_or_refuse(entry)
-        self._refuse(grant, scheduler.explainer.explain(entry.demand).reason)
+        self._lifecycle.refuse(grant, scheduler.explainer.explain(entry.demand).reason)
         return False
 
     def _queue_or_refuse(self, entry: GrantAccount) -> bool:
         """Queue the grant, unless it would not fit even on an empty fleet. Return whether it was queued."""
         explainer = self._scheduler.explainer
         if not explainer.could_ever_fit(entry.demand):
-            self._refuse(entry.grant, explainer.explain(entry.demand).reason)
+            self._lifecycle.refuse(entry.grant, explainer.explain(entry.demand).reason)
             return False
         self._lifecycle.put(entry.grant)
         return True
-
-    def _refuse(self, grant: Grant, reason: Reason) -> None:
-        self._lifecycle.refuse(grant, reason)
 
     def _latest(self, grant: Grant) -> Grant:
         """Return the grant's newest record. Once it has ended, that is only in the change log."""
