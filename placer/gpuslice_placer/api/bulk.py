@@ -10,6 +10,7 @@ from gpuslice_placer.api.inputs import RawRequest, stop_result
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
 from gpuslice_placer.api.tokens import LapsedToken
 from gpuslice_placer.engine.engine import Engine
+from gpuslice_placer.engine.lifecycle.results import WITHDRAWN
 from gpuslice_placer.engine.model.records import Grant, Reason
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.writer.writer import Writer
@@ -87,7 +88,7 @@ class BulkApi:
         if isinstance(caller, LapsedToken):
             if len(attempt) < _MIN_SECRET_ATTEMPT:
                 raise caller
-            reason = Reason("expired", f"It was withdrawn, since its holder's token {caller.problem}.")
+            reason = Reason("expired", f"{WITHDRAWN}, since its holder's token {caller.problem}.")
         owner = caller.caller if isinstance(caller, LapsedToken) else caller
         if not attempt:
             raise BadInput("attempt: is needed")

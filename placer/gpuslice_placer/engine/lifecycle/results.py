@@ -15,11 +15,11 @@ from gpuslice_placer.engine.model.records import Grant, replace
 from gpuslice_shared.base.states import DETACHED_TAG, Result
 
 # The grants that expire share one reason code, so the start of the message tells the causes apart.
-_EXPIRIES: dict[str, Result] = {
-    "It reached its time limit": "timed_out",
-    "It did not start in time": "timed_out",
-    "It was withdrawn": "cancelled",
-}
+# Release 0.3.0 stored these words too, so they must not change.
+AT_TIME_LIMIT = "It reached its time limit"
+TOO_LATE_TO_START = "It did not start in time"
+WITHDRAWN = "It was withdrawn"
+_EXPIRIES: dict[str, Result] = {AT_TIME_LIMIT: "timed_out", TOO_LATE_TO_START: "timed_out", WITHDRAWN: "cancelled"}
 
 
 def result_of(grant: Grant) -> Result:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import inf
 
 from gpuslice_placer.engine.cluster.state import State
+from gpuslice_placer.engine.lifecycle.results import AT_TIME_LIMIT, TOO_LATE_TO_START
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_shared.base.backoff import backoff_s
 from gpuslice_shared.base.units import format_duration
@@ -81,12 +82,12 @@ class Timers:
             expiries.append((lapses_at, f"It was not renewed within {format_duration(ttl)}."))
         if limit and grant.started_at is not None and grant.id not in self.unverified:
             ends_at = grant.ends_at(grant.started_at)
-            expiries.append((ends_at, f"It reached its time limit of {format_duration(limit)}."))
+            expiries.append((ends_at, f"{AT_TIME_LIMIT} of {format_duration(limit)}."))
         if limit and grant.deadline is not None and grant.started_at is None and not self.clock_in_doubt:
             # The millisecond lets a pending grant start at the very last moment, instead of expiring at it.
             grace = _PREPARE_GRACE_S if grant.state == "preparing" else 1e-3
             too_late_at = max(grant.deadline - limit + grace, (grant.earliest or -inf) + _WAKE_GRACE_S)
-            expiries.append((too_late_at, "It did not start in time to end by its deadline."))
+            expiries.append((too_late_at, f"{TOO_LATE_TO_START} to end by its deadline."))
         return min(expiries, default=None)
 
     def next_due(self) -> float | None:
