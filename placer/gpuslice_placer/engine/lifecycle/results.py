@@ -15,7 +15,7 @@ from gpuslice_placer.engine.model.records import Grant, replace
 from gpuslice_shared.base.states import DETACHED_TAG, Result
 
 # The grants that expire share one reason code, so the start of the message tells the causes apart.
-# Release 0.3.0 stored these words too, so they must not change.
+# Stored grants have these words, so they must not change.
 AT_TIME_LIMIT = "It reached its time limit"
 TOO_LATE_TO_START = "It did not start in time"
 WITHDRAWN = "It was withdrawn"
