@@ -27,7 +27,8 @@ def _rebuilt(history: History, key: SweepKey, live: list[Grant]) -> Sweep:
     An earlier sweep of the same name gave its jobs the same names. So only the newest job of each name counts.
     """
     cap = live[-1].request.max_running
-    sweep = replace(new_sweep(key, live[0]), max_running=cap, asked_max_running=cap)
+    notify = tuple(sorted({occasion for grant in live for occasion in grant.request.notify}))
+    sweep = replace(new_sweep(key, live[0]), max_running=cap, asked_max_running=cap, notify=notify)
     tags = {tag: value for tag, value in live[0].request.tags.items() if tag in (NAME_TAG, SIZE_TAG)}
     names = {grant.name for grant in live}
     for ended in _newest_first(history, EndedFilter(STATES, key.user, tags=tags)):
