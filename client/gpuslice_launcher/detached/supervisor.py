@@ -15,10 +15,10 @@ from pathlib import Path
 from gpuslice._models import Grant
 from gpuslice._sync import Client
 from gpuslice_launcher.detached.logs import JobLog
+from gpuslice_launcher.detached.output import Output
 from gpuslice_launcher.detached.spool import DetachedJob, Spool
 from gpuslice_launcher.foreground import local, ssh
 from gpuslice_launcher.foreground.lease import BlockedSignals, RunResult, run_under_lease
-from gpuslice_launcher.process.pipes import copying
 from gpuslice_shared.base.errors import Denied, Error, Unavailable
 from gpuslice_shared.base.stderr import say
 
@@ -42,14 +42,14 @@ def main(config: Path, grant_id: str, lock_fd: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output_writer, 1)
     os.dup2(output_writer, 2)
-    with copying(output_reader, log.write):
+    with Output(output_reader, log.write) as output:
         try:
             with Client(config) as client:
                 grant = _fetch_grant(client, grant_id)
                 # In both of these cases the job stays in the spool, and the dispatcher takes it up again.
                 if grant.state != "active":
                     return
-                if _run_job(client, config, grant, job, signals).requeued:
+                if _run_job(client, config, grant, job, signals, output).requeued:
                     return
         except Denied as error:
             say(error)
@@ -68,7 +68,9 @@ def _fetch_grant(client: Client, grant_id: str) -> Grant:
             time.sleep(1)
 
 
-def _run_job(client: Client, config: Path, grant: Grant, job: DetachedJob, signals: BlockedSignals) -> RunResult:
+def _run_job(
+    client: Client, config: Path, grant: Grant, job: DetachedJob, signals: BlockedSignals, output: Output
+) -> RunResult:
     """Run the command in its submitter's context, and release the grant unless it was requeued."""
     os.environ.clear()  # The dispatcher's environment is that of whichever login happened to start it.
     os.environ["PYTHONUNBUFFERED"] = "1"  # Otherwise the log would lag. The submitter's own value overrides this.
@@ -81,8 +83,13 @@ def _run_job(client: Client, config: Path, grant: Grant, job: DetachedJob, signa
             os.sched_setaffinity(0, job.cpus)
         launch = ssh.launch if job.anywhere else local.launch
         with launch(client, grant, job.command, signals) as result:
-            # A detached job is cancelled through the placer. A signal comes from its host, which is shutting down.
-            yield result._replace(stopped_as="lost") if result.stopped_as else result
+            if result.stopped_as:
+                # A detached job is cancelled through the placer. A signal comes from its host, which is shutting down.
+                yield result._replace(stopped_as="lost")
+            elif result.code and output.tells_of_out_of_memory():
+                yield result._replace(stopped_as="out_of_memory")
+            else:
+                yield result
 
     return run_under_lease(client, grant, launch_in_context(), config)
 

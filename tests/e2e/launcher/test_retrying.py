@@ -50,3 +50,12 @@ def test_a_gang_is_retried_whole(cluster, tmp_path):
     with sshd(tmp_path) as env:
         done = cluster.cli("run", *RETRIED, *flags, "--", "sh", "-c", script, env=cluster.env | env)
     assert sorted(done.stdout.splitlines()) == ["done 0", "done 1"]
+
+
+def test_a_detached_job_that_cuda_denies_memory_gets_twice_as_much(cluster):
+    script = 'echo "CUDA out of memory. Tried to allocate 2.00 GiB"; [ $GPUSLICE_ATTEMPT = 2 ]'
+    cluster.cli("run", "--detach", *RETRIED, "--name", "denied", "--", "sh", "-c", script)
+    cluster.cli("wait", "denied")
+    assert "Attempt 1 of 3 ran out of memory. It now asks for" in cluster.cli("logs", "denied").stdout
+    grant = cluster.client.get("denied")
+    assert (grant.result, grant.attempts) == ("succeeded", 2)
