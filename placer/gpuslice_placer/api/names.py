@@ -64,7 +64,7 @@ class NameResolver:
         return [found[name] for name in names]
 
     async def resolve_sweep(self, user: str, name: str) -> Sweep:
-        """Return the sweep that a name or id means, by steps 1, 2, 4 and 5. Raise as `resolve` does."""
+        """Return the sweep that a name or id means, by the same steps. Raise as `resolve` does."""
 
         def own_live_sweep(state: State) -> Sweep | None:
             return state.sweeps.get(name) or state.sweep_names.get(SweepKey(user, name))
@@ -72,18 +72,28 @@ class NameResolver:
         if own := await self._writer.apply_durably(lambda engine: own_live_sweep(engine.state)):
             return own
         ended = [sweep for sweep in await self._writer.reader.sweeps_named(user, name) if not sweep.live]
-        if ended and ended[0].user == user:
-            return ended[0]
         live = await self._writer.apply_durably(
             lambda engine: [sweep for sweep in engine.state.sweeps.values() if sweep.name == name]
         )
-        newest_by_user = {sweep.user: sweep for sweep in reversed(live or ended)}
-        if not newest_by_user:
-            raise NotFound(f"name: no sweep is named {name!r}")
-        if len(newest_by_user) > 1:
-            ids = [f"{sweep.id} ({owner})" for owner, sweep in sorted(newest_by_user.items())[:MAX_LISTED]]
-            raise Conflict(f"name: several users have a sweep named {name!r}; give its id: {', '.join(ids)}")
-        return next(iter(newest_by_user.values()))
+        return _choose_sweep(user, name, live, ended)
+
+
+def _choose_sweep(user: str, name: str, others_live: list[Sweep], ended: list[Sweep]) -> Sweep:
+    """Take steps 3 to 5, for a user who has no live sweep of the name."""
+    ended = sorted(ended, key=lambda sweep: sweep.created_at)
+    own = next((sweep for sweep in reversed(ended) if user in (sweep.user, sweep.submitted_by)), None)
+    submitted = [sweep for sweep in others_live if sweep.submitted_by == user]
+    if own and own.user == user and own.ended_at is not None:
+        submitted = [sweep for sweep in submitted if sweep.created_at >= own.ended_at]  # As in `_choose`.
+    if own and not submitted:
+        return own
+    newest_by_user = {sweep.user: sweep for sweep in submitted or others_live or ended}
+    if not newest_by_user:
+        raise NotFound(f"name: no sweep is named {name!r}")
+    if len(newest_by_user) > 1:
+        ids = [f"{sweep.id} ({owner})" for owner, sweep in sorted(newest_by_user.items())[:MAX_LISTED]]
+        raise Conflict(f"name: several users have a sweep named {name!r}; give its id: {', '.join(ids)}")
+    return next(iter(newest_by_user.values()))
 
 
 def _choose(user: str, name: str, others_live: list[Grant], stored: Namesakes) -> Grant | None:

@@ -1,7 +1,6 @@
 """The use cases for sweeps.
 
-A name means the user's own live sweep, or else their newest ended one. If they have none, it means another user's
-sweep, a live one first, provided that only one user has it. An id means its sweep.
+A sweep's name is resolved by the same steps as a grant's, which are in `names.py`.
 """
 
 import asyncio
@@ -72,7 +71,9 @@ class SweepApi:
             sweep = engine.state.sweeps.get(found.id)
             if sweep is None:
                 raise Blocked(f"the sweep {found.name} has ended")
-            jobs = engine.state.sweep_jobs[sweep.key]
+            jobs = engine.state.sweep_jobs.get(sweep.key)
+            if jobs is None:
+                raise Blocked(f"the sweep {found.name} has no live job, and waits for the rest to be submitted")
             # The cap bears on the jobs that wait, so the right to change the next of them is what counts.
             caller.require_owner(jobs.first_pending() or next(iter(jobs.grants.values())), engine.config)
             if update.max_running is not None:

@@ -114,7 +114,7 @@ class Engine:
 
     def next_due(self) -> float | None:
         """Return the next time at which something may change without an event, if there is one."""
-        due = min(self.scheduler.wake_at, self.controller.wake_at, self.calendar.wake_at)
+        due = min(self.scheduler.wake_at, self.controller.wake_at, self.calendar.wake_at, self.sweeps.wake_at)
         if (timer := self.timers.next_due()) is not None:
             due = min(due, timer)
         return None if due == inf else due

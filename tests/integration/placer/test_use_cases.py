@@ -13,7 +13,7 @@ from gpuslice_placer.engine.handlers import agent_reports
 from gpuslice_placer.permissions import Caller, Permits
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.writer import Writer
-from gpuslice_shared.base.errors import BadInput, Blocked, Denied, NotFound
+from gpuslice_shared.base.errors import BadInput, Blocked, Conflict, Denied, NotFound
 from gpuslice_shared.base.tokens import Voucher
 from gpuslice_shared.v1 import placer_pb2
 from gpuslice_sim.replay.inventory import idle_report
@@ -223,3 +223,15 @@ async def test_a_voucher_is_good_for_calls_but_not_for_metrics_or_the_dashboard(
         secret = Voucher("n", "bob", 100).signed("key")
         assert api.tokens.authenticate(secret).host == "n"
         assert not api.tokens.is_valid_token(secret)
+
+
+async def test_a_sweeps_name_means_the_one_that_the_caller_submitted(tmp_path):
+    async with placer(tmp_path) as api:
+        job = {"tags": {"sweep": "grid"}, **WAITS}
+        await api.grants.acquire(Caller("cy", "user", Permits(), "test"), raw(name="j", **job))
+        made = await api.grants.acquire(bob("scheduler"), raw(name="j", user="di", **job))
+        assert (await api.sweeps.get(bob("scheduler"), "grid"))["user"] == "di"
+        with pytest.raises(Conflict, match=r"sw-\S+ \(cy\), sw-\S+ \(di\)"):
+            await api.sweeps.get(ROOT, "grid")
+        await api.grants.release(ROOT, made.id)
+        assert (await api.sweeps.get(bob("scheduler"), "grid"))["user"] == "di"

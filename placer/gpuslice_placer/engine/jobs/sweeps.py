@@ -1,5 +1,6 @@
-"""The cap of a sweep: which of its pending jobs are held, and which the scheduler sees."""
+"""The cap of a sweep: which of its pending jobs are held, and which the scheduler sees. Also its wait for jobs."""
 
+from itertools import takewhile
 from math import inf
 
 from gpuslice_placer.engine.cluster.sweep_jobs import SweepJobs
@@ -10,6 +11,8 @@ from gpuslice_placer.engine.model.sweep import SWEEP_HOLD, Sweep, SweepKey, swee
 # The scheduler sees at most so many pending jobs of one sweep, whatever its cap. That bounds the work of a release and
 # of a change to the cap. It is also how far a job that fits can pass earlier ones that do not.
 MAX_QUEUED = 1000
+# A sweep that has no live job, and fewer jobs than were announced, waits so long for the next.
+AWAIT_JOBS_S = 300.0
 
 
 class Sweeps:
@@ -22,6 +25,13 @@ class Sweeps:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._state = lifecycle.state
+        # When each sweep without a live job stops waiting for more, the earliest first. A restart begins it anew.
+        self._gives_up_at: dict[SweepKey, float] = {}
+
+    @property
+    def wake_at(self) -> float:
+        """The next time at which a sweep stops waiting for its missing jobs."""
+        return next(iter(self._gives_up_at.values()), inf)
 
     def gate(self, grant: Grant) -> Grant | Reason:
         """Hold a new job that must wait for its turn. One that will not wait is refused if the sweep is at its cap."""
@@ -51,18 +61,36 @@ class Sweeps:
         return changed
 
     def settle(self) -> bool:
-        """Hold and admit the jobs of the sweeps that have changed. Return whether any was admitted."""
-        state = self._state
-        admitted = False
+        """Hold and admit the jobs of the sweeps that have changed. Return whether to schedule again."""
+        state, now = self._state, self._lifecycle.clock.now
+        if self.wake_at <= now:
+            state.dirty_sweeps |= dict.fromkeys(takewhile(lambda key: self._gives_up_at[key] <= now, self._gives_up_at))
+        changed = False
         while state.dirty_sweeps:
             key = next(iter(state.dirty_sweeps))
             sweep, jobs = state.sweep_names.get(key), state.sweep_jobs.get(key)
+            if sweep and not jobs:
+                changed |= self._wait_or_end(sweep, now)
+            else:
+                self._gives_up_at.pop(key, None)
             if sweep and jobs:
-                admitted |= self._settle(sweep, jobs)
-            elif sweep:  # A repair of the database has removed its last jobs.
-                state.put_sweep(replace(sweep, ended_at=self._lifecycle.clock.now))
+                changed |= self._settle(sweep, jobs)
             del state.dirty_sweeps[key]
-        return admitted
+        return changed
+
+    def _wait_or_end(self, sweep: Sweep, now: float) -> bool:
+        """End a sweep that has no live job, unless more may still come. Return whether it has ended.
+
+        The jobs that never came count as lost, so that nothing starts on a part of the sweep's work. If none is
+        missing, a repair of the database has removed the last ones.
+        """
+        if missing := sweep.missing_jobs:
+            if now < self._gives_up_at.setdefault(sweep.key, now + AWAIT_JOBS_S):
+                return False
+            sweep = replace(sweep, results=sweep.results | {"lost": sweep.results.get("lost", 0) + missing})
+        self._gives_up_at.pop(sweep.key, None)
+        self._state.put_sweep(replace(sweep, ended_at=now))
+        return True
 
     def _settle(self, sweep: Sweep, jobs: SweepJobs) -> bool:
         lifecycle, hold = self._lifecycle, _hold(sweep.key)

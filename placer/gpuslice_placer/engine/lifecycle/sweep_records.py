@@ -27,7 +27,9 @@ def follow_job(state: State, old: Grant | None, grant: Grant, now: float) -> Non
     if sweep.started_at is None and grant.started_at is not None:
         sweep = replace(sweep, started_at=grant.started_at)
     if not grant.live:
-        sweep = replace(sweep, results=with_result_of(sweep, grant), ended_at=None if key in state.sweep_jobs else now)
+        sweep = replace(sweep, results=with_result_of(sweep, grant))
+        if key not in state.sweep_jobs and not sweep.missing_jobs:
+            sweep = replace(sweep, ended_at=now)
     if sweep is not stored:
         state.put_sweep(sweep)
 

@@ -1,12 +1,15 @@
 """The stored record of a sweep, and the rule that says which grants are its jobs."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuslice_placer.engine.model.records import Grant
-from gpuslice_shared.base.sweeps import NAME_TAG
+from gpuslice_shared.base.states import DETACHED_TAG
+from gpuslice_shared.base.sweeps import NAME_TAG, SIZE_TAG
 
 SWEEP_HOLD = "sweep"  # The code of the hold, and so of the reason, of a job that waits for its turn in its sweep.
+_SIZE = re.compile(r"[0-9]{1,6}")  # Anyone can set that tag, so a huge size is not believed.
 
 
 class SweepKey(NamedTuple):
@@ -19,6 +22,8 @@ class SweepKey(NamedTuple):
 @dataclass(frozen=True)
 class Sweep:
     """A user's grants that have the same tag `sweep`. It begins with the first, and ends when none of them is live.
+
+    If it has had fewer jobs than its `size` by then, it stays live for a while, since the others may be on their way.
 
     The record holds only what the live grants do not tell. Like the others in `records.py`, it is stored as JSON.
     """
@@ -33,7 +38,9 @@ class Sweep:
     notify: tuple[str, ...] = ()  # All that any of its jobs has asked to be notified of.
     turn_at: float = 0.0  # When one of its jobs last got slots or gave them up. The others queue as of then.
     started_at: float | None = None  # When its first job became active.
-    ended_at: float | None = None  # When its last job ended.
+    ended_at: float | None = None  # When its last job ended, or it gave up waiting for more.
+    submitted_by: str | None = None  # Who submitted its first job, if that was not its user.
+    size: int = 0  # The number of jobs that its submitter has announced, if any.
 
     @property
     def key(self) -> SweepKey:
@@ -41,8 +48,13 @@ class Sweep:
 
     @property
     def live(self) -> bool:
-        """Whether any of its jobs has yet to end."""
+        """Whether any of its jobs has yet to end, or is still expected."""
         return self.ended_at is None
+
+    @property
+    def missing_jobs(self) -> int:
+        """How many jobs are still expected, once none is live. Nobody is expected to add to a cancelled sweep."""
+        return 0 if "cancelled" in self.results else max(0, self.size - sum(self.results.values()))
 
     @property
     def can_succeed(self) -> bool:
@@ -58,7 +70,20 @@ def sweep_key(grant: Grant) -> SweepKey | None:
 
 def new_sweep(key: SweepKey, first_job: Grant) -> Sweep:
     """Return the record of a sweep that begins with this job."""
-    return Sweep(f"sw-{first_job.id.removeprefix('gs-')}", key.name, key.user, first_job.created_at)
+    sweep_id = f"sw-{first_job.id.removeprefix('gs-')}"
+    size = _announced_size(first_job)
+    return Sweep(sweep_id, key.name, key.user, first_job.created_at, submitted_by=first_job.submitted_by, size=size)
+
+
+def _announced_size(job: Grant) -> int:
+    """Return the number of jobs that the job's sweep must wait for, or 0.
+
+    Detached jobs need no wait, since none of their commands starts before all are submitted. They must not have one
+    either: `rerun --failed` submits only some of them, with the size of the whole.
+    """
+    tags = job.request.tags
+    size = tags.get(SIZE_TAG, "")
+    return int(size) if _SIZE.fullmatch(size) and DETACHED_TAG not in tags else 0
 
 
 def with_result_of(sweep: Sweep, ended: Grant) -> dict[str, int]:

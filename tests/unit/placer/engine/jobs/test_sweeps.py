@@ -264,3 +264,40 @@ def test_a_sweeps_end_is_told_of_though_its_last_job_did_not_ask():
     bench.engine.lifecycle.confirm([replace(slot, state="ended") for slot in bench["silent"].slots])
     (notification,) = user_events.of_commit(bench.engine, bench.engine.take_changes())
     assert notification.subject == "Sweep grid has ended: 2 succeeded"
+
+
+def first_of_two(**tags):
+    """Return a bench on which one job of a sweep of two has succeeded, and a grant that comes after the sweep."""
+    bench = Bench(node(2))
+    bench.acquire("g0", tags={"sweep": "grid", "sweep_size": "2"} | tags, notify=["fail"])
+    bench.acquire("report", after=["grid"], wait=True)
+    bench.engine.lifecycle.release(bench["g0"], 0)
+    bench.reconcile()
+    return bench
+
+
+def test_a_sweep_waits_for_the_jobs_that_were_announced():
+    bench = first_of_two()
+    bench.until(sweeps.AWAIT_JOBS_S - 1)
+    bench.acquire("g1", tags={"sweep": "grid", "sweep_size": "2"})
+    bench.until(3 * sweeps.AWAIT_JOBS_S)
+    assert outcome(bench["report"]) == "pending/after"
+    bench.release("g1")
+    assert bench.active() == ["report"]
+
+
+def test_a_sweep_whose_submitter_is_gone_ends_with_its_missing_jobs_lost():
+    bench = first_of_two()
+    assert bench.engine.next_due() == sweeps.AWAIT_JOBS_S
+    bench.engine.advance(sweeps.AWAIT_JOBS_S)
+    bench.engine.reconcile()
+    (told,) = user_events.of_commit(bench.engine, bench.state.changes)
+    assert told.subject == "Sweep grid has ended: 1 lost, 1 succeeded"
+    bench.reconcile()
+    assert outcome(bench["report"]) == "refused/after"
+    assert (bench.state.sweeps, bench.engine.next_due()) == ({}, None)
+
+
+@pytest.mark.parametrize("tags", [{"detached": "n"}, {"sweep_size": "many"}, {"sweep_size": "1"}])
+def test_a_sweep_that_expects_no_more_jobs_ends_at_once(tags):
+    assert first_of_two(**tags).active() == ["report"]
