@@ -22,8 +22,10 @@ _USER = "{user}"
 _URL = re.compile(r"(?P<scheme>[A-Za-z0-9]{1,20})://(?:[^/?]*@)?(?P<host>[^/?]*)")
 # Apprise decodes a URL before it splits it into recipients, so quoting a comma or an @ would not make it harmless.
 _PLAIN_NAME = re.compile(r"\w[\w-]*(\.[\w-]+)*", re.ASCII)
+_MAIL_SCHEMES = ("mailto", "mailtos")
+_WEBHOOK_SCHEMES = ("json", "jsons", "form", "forms", "xml", "xmls")
 # These services pass text on as it is. Any other may be a chat that finds mentions and links even in plain text.
-_LITERAL_SCHEMES = ("mailto", "mailtos", "json", "jsons", "form", "forms", "xml", "xmls")
+_LITERAL_SCHEMES = (*_MAIL_SCHEMES, *_WEBHOOK_SCHEMES)
 _CHAT_SYNTAX = re.compile(r"@|<|\](?=\()|:(?=//)")
 _ZERO_WIDTH_SPACE = "\u200b"
 # What to say of a failure, by what Apprise has logged. The first match counts.
@@ -58,9 +60,28 @@ class Destination(InputModel):
 
     def refusal(self, user: str) -> str | None:
         """Return why the user can have no address here, or None."""
-        if self.per_user and not _PLAIN_NAME.fullmatch(user):
-            return f"the name {user!r} cannot stand for {_USER}, which takes only ASCII letters, digits and . _ -"
+        if self.per_user and self._in_url(user) is None:
+            return (
+                f"the name {user!r} cannot stand for {_USER}, which takes only ASCII letters, digits and . _ -, "
+                "and an @DOMAIN only in a webhook or where the mail goes to that domain"
+            )
         return None
+
+    def _in_url(self, user: str) -> str | None:
+        """Return the text that stands for {user}, or None if no text is safe.
+
+        A name such as ann@corp.example must not choose where mail goes, nor be taken for the ann of another domain.
+        """
+        name, at, domain = user.partition("@")
+        if not _PLAIN_NAME.fullmatch(name) or (at and not _PLAIN_NAME.fullmatch(domain)):
+            return None
+        if not at:
+            return name
+        if self.scheme in _WEBHOOK_SCHEMES:
+            return f"{name}%40{domain}"
+        own_domain = re.compile(rf"(@|%40){re.escape(domain)}($|[&,/?])", re.IGNORECASE)
+        _, *after_each = self.to.get_secret_value().split(_USER)
+        return name if self.scheme in _MAIL_SCHEMES and all(map(own_domain.match, after_each)) else None
 
     def send(self, user: str, subject: str, body: str) -> str | None:
         """Send plain text, and return why that failed, or None. This blocks, and any thread may call it."""
@@ -91,7 +112,7 @@ class Destination(InputModel):
 
         asset = AppriseAsset(app_id="gpuslice", app_desc="gpuslice", app_url="", image_url_mask="", image_url_logo="")
         try:
-            return Apprise.instantiate(self.to.get_secret_value().replace(_USER, user), asset)
+            return Apprise.instantiate(self.to.get_secret_value().replace(_USER, self._in_url(user) or ""), asset)
         except Exception:  # A plugin's parser may raise anything, with the URL in its message.
             return None
 

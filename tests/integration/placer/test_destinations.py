@@ -4,6 +4,7 @@ import io
 import logging
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import pytest
 
@@ -113,3 +114,14 @@ def test_a_failure_is_named_without_the_url(log):
     for url in (f"json://127.0.0.1:{port}/s3cret", f"mailto://a:s3cret@127.0.0.1:{port}?from=a@example.org"):
         assert to(url).send("ann", "s", "b") == "the connection was refused"
     assert "s3cret" not in log.getvalue()
+
+
+def test_a_name_with_a_domain_gets_mail_only_at_that_domain_and_is_whole_in_a_webhook():
+    with smtp_server() as mailbox, webhook() as hook:
+        assert to(mailbox.url).send("ann@EXAMPLE.org", "s", "b") is None
+        for user in ["ann@example", "ann@corp.example", "ann@example.org,b", "ann@", "@example.org", "a@b@example.org"]:
+            assert "cannot stand for {user}" in to(mailbox.url).send(user, "s", "b")
+        assert to(mailbox.url.removesuffix("@example.org")).refusal("ann@example.org")
+        assert to(hook.url + "/{user}").send("ann@corp.example", "s", "b") is None
+    assert [recipients for recipients, _ in mailbox.mails] == [["ann@example.org"]]
+    assert [unquote(post["path"]) for post in hook.posts] == ["/s3cret/ann@corp.example"]
