@@ -88,20 +88,27 @@ class Attempt:
     it only found under the same name.
 
     With `sole`, the caller is the grant's sole holder, and will release it at its end. So the grant must be new, and
-    it gets a ttl in case the holder dies.
+    it gets a ttl in case the holder dies. With `reports_exit_code`, it cannot succeed without an exit code.
     """
 
-    def __init__(self, fields: RequestFields, *, sole: bool = False) -> None:
+    def __init__(self, fields: RequestFields, *, sole: bool = False, reports_exit_code: bool = False) -> None:
         self.fields = _with_name(fields)
         if sole and fields.get("ttl") is None:
             self.fields = {**self.fields, "ttl": HOLD_TTL}
         self.sole = sole
+        self.reports_exit_code = reports_exit_code
         self.key = os.urandom(8).hex()
         self.creator = Creator()
 
     def message(self, timeout: float | None) -> pb.AcquireRequest:
         request = request_message(self.fields)
-        return pb.AcquireRequest(request=request, timeout_seconds=timeout, attempt=self.key, must_be_new=self.sole)
+        return pb.AcquireRequest(
+            request=request,
+            timeout_seconds=timeout,
+            attempt=self.key,
+            must_be_new=self.sole,
+            reports_exit_code=self.reports_exit_code,
+        )
 
 
 class Flows:

@@ -13,3 +13,6 @@ TAKES_AFTER = "after"  # A request's `after` and `after_any`.
 TAKES_RESULTS = "results"  # A listing's `results`.
 TAKES_MAX_RUNNING = "max_running"  # A request's `max_running`.
 TAKES_RETRIES = "retries"  # A request's `retries` and `retry_on`.
+
+# This one follows from the placer's config: an entry for `requested` can reach the caller.
+NOTIFIES_CALLER = "notifies_caller"

@@ -13,11 +13,15 @@ from tests.support.destinations import smtp_server, webhook
 def test_a_reload_turns_notifications_on_and_they_survive_a_kill(tmp_path):
     fleet = {"hosts": [{"name": "n", "gpu": "H100-80GB", "gpus": 1}]}
     with smtp_server() as mailbox, webhook() as hook, Cluster(tmp_path, fleet) as cluster:
+        asking = "acquire", "--memory", "1GiB", "--notify", "end", "--dry-run"
+        assert "nothing will be sent" in cluster.cli(*asking).stderr
         path = tmp_path / "placer.yaml"
         entries = [{"on": ["requested"], "to": mailbox.url}, {"on": ["requested", "host_down"], "to": hook.url}]
         path.write_text(json.dumps(read_mapping(path) | {"notify": entries}))
         os.kill(cluster.pid("placer"), signal.SIGHUP)
         until(lambda: any(entry.action == "reload" for entry in cluster.client.audit()))
+
+        assert cluster.cli(*asking).stderr == ""
 
         hook.status = 503
         assert cluster.cli("notify", "test", "--user", "ann", code=1).stdout.splitlines() == [

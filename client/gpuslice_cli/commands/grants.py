@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from gpuslice_shared.base.states import STATES
 from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.sweeps import NAME_TAG
 from gpuslice_shared.base.units import format_duration
+from gpuslice_shared.release import NOTIFIES_CALLER, TAKES_NOTIFY
 
 
 def _complete_name(_context: object, _parameter: object, prefix: str) -> list[str]:
@@ -76,6 +78,17 @@ def load_request(path: Path | None, flags: dict[str, Any], *, allow_batch: bool 
     return with_flags(loaded)
 
 
+def warn_if_not_notified(client: Client, requests: Sequence[Any]) -> None:
+    """Warn if a request asks for notifications that the placer has no way to send."""
+    if any(request.get("notify") for request in requests):
+        info = client.info()
+        if TAKES_NOTIFY in info.capabilities and NOTIFIES_CALLER not in info.capabilities:
+            say(
+                f"--notify: nothing will be sent, since the placer has no entry for `requested` that reaches "
+                f"{info.user}; ask an admin to add one"
+            )
+
+
 file_option = click.option(
     "-f", "--file", type=click.Path(path_type=Path), help="A request in YAML; flags override it."
 )
@@ -93,6 +106,7 @@ def acquire(file: Path | None, dry_run: bool, as_json: bool, **flags: Any) -> in
     # SIGTERM now raises KeyboardInterrupt, as Ctrl-C does, so that a waiting request is withdrawn.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Client() as client:
+        warn_if_not_notified(client, request if is_batch else [request])
         if is_batch:
             grants = client.submit_batch(request, dry_run=dry_run)
         else:

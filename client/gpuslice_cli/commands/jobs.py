@@ -197,11 +197,11 @@ def _wait_for_remote_exit_code(client: Client, grant: Grant) -> Grant:
 
 
 def _exit_code_of(grant: Grant) -> int:
-    """Return the ended grant's exit code if that is not 0; else 0 if it has succeeded, and 1 if not."""
+    """Return 0 if the ended grant has succeeded; else its exit code, or 1 if that is 0 or missing."""
+    if grant.result:
+        return 0 if grant.result == "succeeded" else grant.exit_code or 1
     if grant.exit_code:
         return grant.exit_code
-    if grant.result:
-        return 0 if grant.result == "succeeded" else 1
     # A placer of release 0.3.0 gives no result. A detached job that has run has an exit code; other grants need not.
     never_ran = grant.started_at is None or (grant.exit_code is None and TAG in grant.tags)
     return 1 if never_ran or grant.state != "released" or grant.reason else 0

@@ -20,11 +20,11 @@ import click
 
 from gpuslice import _config, _internal
 from gpuslice._agent import local_agents
-from gpuslice._models import Grant
+from gpuslice._models import Grant, Refused
 from gpuslice._operations import Attempt
 from gpuslice._sync import Client
 from gpuslice_cli import options
-from gpuslice_cli.commands.grants import announce_wait, file_option, load_request
+from gpuslice_cli.commands.grants import announce_wait, file_option, load_request, warn_if_not_notified
 from gpuslice_cli.commands.via import arrival, destination, hand_over, via_option
 from gpuslice_launcher.foreground import local
 from gpuslice_launcher.foreground.lease import BlockedSignals, run_under_lease
@@ -251,6 +251,7 @@ def submit_detached(
         if is_sweep and must_be_free:
             first_request, _ = jobs[0]
             sweep.require_free_name(client, name, first_request.get("user"))
+        warn_if_not_notified(client, [request for request, _ in jobs])
         grants = submit.submit(client, config, jobs)
         pending = [grant for grant in grants if grant.state == "pending"]
         if pending:
@@ -279,7 +280,8 @@ def _run_in_foreground(
 
         launch = ssh.launch
 
-    attempt = Attempt(request, sole=True)
+    warn_if_not_notified(client, [request])
+    attempt = Attempt(request, sole=True, reports_exit_code=True)
 
     def record(grant: Grant) -> Grant:
         with suppress(FileNotFoundError):  # A command may run in a folder that has been deleted.
@@ -300,6 +302,14 @@ def _run_in_foreground(
         except Denied:  # The token may have been revoked while a preempted grant waited to start again.
             _internal.withdraw(client, attempt)
             raise
+        except Refused as refused:
+            # Only the agents know whether a command had exited by itself before it was preempted.
+            if refused.grant.result != "succeeded":
+                raise
+            say(
+                f"{refused.grant.name} had finished before it was stopped, so it has succeeded and does not start again"
+            )
+            return 0
         result = run_under_lease(client, grant, launch(client, grant, command, signals))
         if result.interrupted:
             _die_of_sigint()

@@ -130,6 +130,8 @@ def _supervise(client: Client, grant: Grant, running: _Members, signals: Blocked
         if not exit_codes:
             # ssh to a host that has died may never return. Once the slots have ended, it gets one more interval.
             if slots_ended:
+                if _has_succeeded(client, grant):
+                    return RunResult(0)
                 return RunResult(1, requeued=grant.requeue and was_requeued(client, grant))
             slots_ended = _slots_have_ended(client, grant)
             continue
@@ -174,6 +176,13 @@ def _is_known_requeued(client: Client, grant: Grant) -> bool:
     """Return whether the grant was preempted and requeued. Unlike `was_requeued`, this needs the placer's word."""
     with suppress(Error):
         return client.get(grant.id).preemptions > grant.preemptions and was_requeued(client, grant)
+    return False
+
+
+def _has_succeeded(client: Client, grant: Grant) -> bool:
+    """Return whether the agents have told the placer of a success that ssh has not delivered."""
+    with suppress(Error):
+        return client.get(grant.id).result == "succeeded"
     return False
 
 

@@ -73,6 +73,7 @@ class GrantApi:
         timeout: float | None = None,
         attempt: str = "",
         must_be_new: bool = False,
+        reports_exit_code: bool = False,
         dry_run: bool = False,
     ) -> Grant:
         """Submit a request, and return its grant once that is active, pending or ended.
@@ -82,6 +83,7 @@ class GrantApi:
         if len(attempt) > 128:
             raise BadInput("attempt: must have at most 128 characters")
         submission = self._authorise(caller, Request.parse(request.fields()), attempt, must_be_new)
+        submission = submission._replace(reports_exit_code=reports_exit_code)
         check_timeout(timeout)
         (grant,) = await self._submit(caller, [submission], timeout, dry_run=dry_run)
         return grant
@@ -205,8 +207,8 @@ class GrantApi:
             name = made.id
         grant = await self._apply_if_live(caller, name, release, is_ending, timeout)
         # Work that gpuslice stops exits after its grant has begun to drain, so the exit code may arrive after the
-        # grant has ended. The engine has forgotten the grant by then, so the code goes straight to the store. The
-        # result does not wait for it, since a command that was stopped has not succeeded, whatever its code.
+        # grant has ended. The engine has forgotten the grant by then, so the code goes straight to the store. It
+        # changes no result: a command that was stopped has not succeeded, whatever its code.
         amended = with_exit_code(grant, exit_code)
         if not grant.live and amended is not grant and attempt in ("", grant.attempt) and not is_outdated(grant):
             caller.require_owner(grant, self._writer.engine.config)

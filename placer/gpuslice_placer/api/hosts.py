@@ -12,6 +12,7 @@ from gpuslice_placer.engine.cluster.host import Gpu
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import grants, hosts, pins, resets
 from gpuslice_placer.engine.preemption.consolidation import Defrag
+from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.views.grants import View, host_view, layout_view
 from gpuslice_placer.views.queues import defrag_view
@@ -20,6 +21,7 @@ from gpuslice_shared.base.errors import BadInput, Blocked, Unavailable
 from gpuslice_shared.base.units import format_duration
 from gpuslice_shared.protocol.messages import Id, Pin
 from gpuslice_shared.release import (
+    NOTIFIES_CALLER,
     RELEASE,
     TAKES_AFTER,
     TAKES_GRACE,
@@ -42,7 +44,8 @@ class _ResetAttempt(InputModel):
 class HostApi:
     """Changes hosts and their GPUs. Every change needs an admin."""
 
-    def __init__(self, writer: Writer, link: AgentLink) -> None:
+    def __init__(self, writer: Writer, link: AgentLink, notifier: Notifier | None = None) -> None:
+        self._notifier = notifier
         self._writer = writer
         self._link = link
 
@@ -234,6 +237,8 @@ class HostApi:
             TAKES_RETRIES,
             TAKES_RESULTS,
         ]
+        if self._notifier and self._notifier.reaches(caller.user):
+            capabilities.append(NOTIFIES_CALLER)
         return facts | {"user": caller.user, "role": caller.role, "problems": problems, "capabilities": capabilities}
 
     async def _view(self, name: str) -> View:

@@ -38,7 +38,7 @@ class UseCases:
         self.bulk = BulkApi(writer, self.grants)
         self.sweeps = SweepApi(writer, self.grants)
         self.fleet = FleetApi(writer, changes, config_problem)
-        self.hosts = HostApi(writer, link)
+        self.hosts = HostApi(writer, link, notifier)
         self.services = ServiceApi(writer)
         self.reports = ReportApi(writer)
         self.notify = NotifyApi(writer, notifier)

@@ -78,6 +78,11 @@ class Notifier:
         self._events = {event for destination in destinations for event in destination.on}
         self._wake.set()
 
+    def reaches(self, user: str) -> bool:
+        """Whether some destination takes the notifications that this user asks for."""
+        destinations = (sender.channel.destination for sender in self.senders.values())
+        return any("requested" in each.on and not each.refusal(user) for each in destinations)
+
     async def run(self) -> None:
         """Run the senders, look for alerts and delete what is done with, until the task is cancelled."""
         running: dict[Sender, asyncio.Task[None]] = {}

@@ -86,6 +86,7 @@ class PlacerService:
             timeout=_optional(message, "timeout_seconds"),
             attempt=message.attempt,
             must_be_new=message.must_be_new,
+            reports_exit_code=message.reports_exit_code,
             dry_run=message.dry_run,
         )
         return self._grant(grant)

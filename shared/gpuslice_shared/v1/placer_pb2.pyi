@@ -1525,6 +1525,7 @@ class AcquireRequest(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     MUST_BE_NEW_FIELD_NUMBER: _builtins.int
+    REPORTS_EXIT_CODE_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     """The answer is what would happen, and nothing changes."""
     timeout_seconds: _builtins.float
@@ -1533,6 +1534,8 @@ class AcquireRequest(_message.Message):
     """A key of the caller's choice, which is the same only in repeats of this call."""
     must_be_new: _builtins.bool
     """A live grant of that name is an error, unless this attempt made it."""
+    reports_exit_code: _builtins.bool
+    """The caller will release it with an exit code, so it cannot succeed without one."""
     @_builtins.property
     def request(self) -> Global___Request: ...
     def __init__(
@@ -1543,10 +1546,11 @@ class AcquireRequest(_message.Message):
         timeout_seconds: _builtins.float | None = ...,
         attempt: _builtins.str = ...,
         must_be_new: _builtins.bool = ...,
+        reports_exit_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "dry_run", b"dry_run", "must_be_new", b"must_be_new", "request", b"request", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "attempt", b"attempt", "dry_run", b"dry_run", "must_be_new", b"must_be_new", "reports_exit_code", b"reports_exit_code", "request", b"request", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015

@@ -1,7 +1,9 @@
 """`gpuslice run --anywhere`, through a real sshd."""
 
 import json
+import shlex
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -101,3 +103,19 @@ def test_a_detached_gang_is_requeued_whole(cluster):
     until(lambda: cluster.cli("logs", "gang").stdout.count("up ") == 4)
     cluster.cli("cancel", "gang")
     cluster.cli("wait", "gang", code=143)
+
+
+def test_a_command_that_finishes_just_as_it_is_preempted_has_succeeded(cluster):
+    # What it leaves behind keeps the grant draining, and ssh returns only then.
+    script = "trap '' TERM; sleep 600 >/dev/null 2>&1 &"
+    slow_ssh = "sh", "-c", f'{cluster.env["GPUSLICE_SSH"]} "$@"; echo done; cat >/dev/null; exit 0', "ssh"
+    soft = "--name", "just", "--host", "small", "--preemptible", "--requeue", "--priority", "1", "--grace", "3s"
+    env = {"GPUSLICE_SSH": shlex.join(slow_ssh)}
+    run = cluster.spawn(*GPUSLICE, *ONE, *soft, "--", "sh", "-c", script, env=env, stdin=subprocess.PIPE)
+    assert run.stdout.readline() == "done\n"
+    urgent = cluster.client.submit(hosts=["small"], priority=90, wait=True)
+    until(lambda: cluster.client.get("just").state == "draining")
+    errors = run.communicate(timeout=30)[1]
+    cluster.client.release(urgent.id)
+    assert "had finished before it was stopped" in errors
+    assert (run.returncode, cluster.client.get("just").result) == (0, "succeeded")

@@ -52,12 +52,21 @@ def test_grants_without_a_command(cluster):
     cluster.cli("cancel", "unwanted")
     client.release(client.acquire(name="late", **request).id)
     client.release("late", exit_code=4)
+    cluster.cli("wait", "late")
     client.release(client.acquire(name="told", **request).id, exit_code=1, result="out_of_memory")
 
     def names(result):
         return {grant.name for grant in client.grants(results=[result], tags=request["tags"])}
 
-    assert names("succeeded") == {"done"}
-    assert names("failed") == {"raised", "late"}
+    assert names("succeeded") == {"done", "late"}
+    assert names("failed") == {"raised"}
     assert names("cancelled") == {"unwanted"}
     assert names("out_of_memory") == {"told"}
+
+
+def test_a_release_before_the_command_of_a_run_has_entered_its_slot_is_no_success(cluster):
+    silent_ssh = cluster.env | {"GPUSLICE_SSH": "sh -c 'echo up; exec cat >/dev/null' ssh"}
+    run = cluster.spawn(*GPUSLICE, "run", "--anywhere", "--name", "early", *SMALL, "--", "true", env=silent_ssh)
+    assert run.stdout.readline() == "up\n"
+    assert cluster.client.release("early").result == "cancelled"
+    run.terminate()

@@ -21,6 +21,7 @@ class Submission(NamedTuple):
     submitted_by: str | None = None  # The scheduler or admin who submits it, if that is not `user`.
     # By name in `after` and `after_any`, what the caller has found, as in the history; or why the name is ambiguous.
     predecessors: Mapping[str, Predecessor | str] = MappingProxyType({})
+    reports_exit_code: bool = False  # The caller has promised an exit code with its release.
 
 
 def check_names(state: State, submissions: Sequence[Submission]) -> list[Grant | int | None]:

@@ -39,13 +39,14 @@ def with_result(grant: Grant) -> Grant:
 
 
 def with_exit_code(grant: Grant, code: int | None) -> Grant:
-    """Return the grant with an exit code that a client reports. Only one that has started takes one, and only once."""
+    """Return the grant with an exit code that a client reports. Only one that has started takes one, and only once.
+
+    The result of an ended grant stays, since its dependants, its sweep and its notifications have acted on it.
+    """
     if code is None or grant.exit_code is not None or grant.started_at is None:
         return grant
     if grant.state == "draining":  # The command was still running when the grant was told to end.
         return replace(grant, exit_code=code, stopped_as=_stop_of(grant) or "cancelled")
-    if code and grant.result == "succeeded":  # Its holder released it first, and tells of the failure only now.
-        return replace(grant, exit_code=code, result="failed")
     return replace(grant, exit_code=code)
 
 
@@ -100,4 +101,6 @@ def _expiry_of(grant: Grant) -> Result:
 
 def _had_command(grant: Grant) -> bool:
     """Whether something ran in the grant that would have brought an exit code, had it come to its end."""
-    return bool(grant.replica) or DETACHED_TAG in grant.request.tags or any(slot.had_command for slot in grant.slots)
+    if grant.replica or grant.awaits_exit_code or DETACHED_TAG in grant.request.tags:
+        return True
+    return any(slot.had_command or slot.exit_code is not None for slot in grant.slots)

@@ -203,6 +203,7 @@ class Grant:
     notices: tuple[Notice, ...] = ()  # The latest messages for its user.
     revision: int = 0  # The number of updates of its time limit.
     exit_code: int | None = None  # The exit code of its command, as the client reported it.
+    awaits_exit_code: bool = False  # Its holder has promised one, so it cannot succeed without.
     replica: Replica | None = None  # It is set if the grant is a service's replica.
     earliest: float | None = None  # The request's earliest start, resolved to a time.
     deadline: float | None = None  # The request's deadline, resolved to a time.

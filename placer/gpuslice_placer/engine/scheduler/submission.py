@@ -161,6 +161,8 @@ class Submitter:
     def _new_grant(self, submission: Submission, request: Request) -> Grant:
         asked = None if request is submission.request else submission.request
         grant = self._lifecycle.new_grant(request, submission.user, submission.attempt, asked)
+        if submission.reports_exit_code:
+            grant = replace(grant, awaits_exit_code=True)
         if submission.submitted_by:
             grant = replace(grant, submitted_by=submission.submitted_by)
         if request.earliest or request.deadline:

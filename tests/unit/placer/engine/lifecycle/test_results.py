@@ -98,10 +98,17 @@ def test_a_released_agent_tells_of_a_command_through_its_attendance():
     assert job.report("ended").result == "cancelled"
 
 
-def test_a_failure_that_is_reported_after_the_end_takes_a_success_back():
+def test_a_failure_that_is_reported_after_the_end_changes_no_result():
     job = Job()
     job.lifecycle.release(job.grant)
-    assert with_exit_code(job.report("ended"), 2).result == "failed"
+    ended = with_exit_code(job.report("ended"), 2)
+    assert (ended.result, ended.exit_code) == ("succeeded", 2)
+
+
+def test_a_member_that_has_failed_is_no_success_even_if_a_release_overtakes_its_code():
+    job = Job(members=2)
+    job.lifecycle.release(job.grant)
+    assert job.report("ended", {"exit_code": 0}, {"exit_code": 3}).result == "cancelled"
 
 
 @pytest.mark.parametrize(
