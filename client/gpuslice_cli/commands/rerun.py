@@ -32,8 +32,9 @@ from gpuslice_launcher.process.command_records import CommandRecord
 from gpuslice_launcher.process.pipes import write_all
 from gpuslice_shared.base.errors import BadInput, Blocked, Error, NotFound, Unavailable
 from gpuslice_shared.base.slot_env import allowance
-from gpuslice_shared.base.states import DETACHED_TAG
+from gpuslice_shared.base.states import DETACHED_TAG, STATES
 from gpuslice_shared.base.stderr import say
+from gpuslice_shared.base.sweep_reruns import EARLIER_TAG, REPLACES_TAG, format_counts
 from gpuslice_shared.base.sweeps import NAME_TAG, SIZE_TAG
 from gpuslice_shared.base.units import parse_duration
 
@@ -78,6 +79,7 @@ def _rerun_here(name: str, flags: dict[str, Any], env: dict[str, str], *, only_f
         grants = sweep.resolve_names(client, [name])
         is_sweep = name not in (grants[0].name, grants[0].id)
         name = new_name or (grants[0].tags[NAME_TAG] if is_sweep else grants[0].name)
+        sweep_jobs = [] if new_name else grants if is_sweep else _jobs_of_its_sweep(client, grants[0])
         grants = _failed(grants) if only_failed else grants
         if not grants:
             return 0
@@ -97,6 +99,8 @@ def _rerun_here(name: str, flags: dict[str, Any], env: dict[str, str], *, only_f
         requests.append(request if record.anywhere else _on_this_host(request, agents, keep_hosts="hosts" in flags))
     if new_name:
         requests = _renamed(requests, new_name, is_sweep=is_sweep)
+    elif len(grants) < len(sweep_jobs):
+        _tag_as_replacements(requests, grants, sweep_jobs)
 
     first = records[0]
     if not detach:
@@ -131,6 +135,24 @@ def _failed(grants: list[Grant]) -> list[Grant]:
     summary = ", ".join(f"{count:,} {result}" for result, count in counts.most_common())
     say(f"to run again: {summary}" if failed else "nothing has failed, so nothing was submitted")
     return failed
+
+
+def _jobs_of_its_sweep(client: Client, grant: Grant) -> list[Grant]:
+    """Return the latest run of each job of the grant's sweep, or nothing if `run` did not submit it in one."""
+    if NAME_TAG not in grant.tags or SIZE_TAG not in grant.tags:
+        return []
+    tags = {key: grant.tags[key] for key in (NAME_TAG, SIZE_TAG)}
+    tagged = client.grants(states=STATES, user=grant.user, tags=tags, limit=2 * sweep.MAX_JOBS)
+    return list({job.name: job for job in sorted(tagged, key=lambda job: job.created_at)}.values())
+
+
+def _tag_as_replacements(requests: list[dict[str, Any]], replaced: list[Grant], sweep_jobs: list[Grant]) -> None:
+    """Tag the requests for a part of a sweep, so that the sweep goes on counting its other jobs."""
+    earlier = format_counts(Counter(job.result for job in sweep_jobs if job.result))
+    latest = {job.name: job.result for job in sweep_jobs}
+    for request, grant in zip(requests, replaced, strict=True):
+        if result := latest.get(grant.name):
+            request["tags"] |= {EARLIER_TAG: earlier, REPLACES_TAG: result}
 
 
 def _record_of(client: Client, grant: Grant) -> CommandRecord:
@@ -190,7 +212,8 @@ def _changed_request(grant: Grant, flags: Mapping[str, Any], *, detach: bool) ->
     request = dict(grant.request or {})
     if any(size in flags for size in _SIZES):  # A request has only one kind of size.
         request = {key: value for key, value in request.items() if key not in _SIZES}
-    tags = request.get("tags", {}) | flags.get("tags", {})
+    kept = {key: value for key, value in request.get("tags", {}).items() if key not in (EARLIER_TAG, REPLACES_TAG)}
+    tags = kept | flags.get("tags", {})
     if detach:
         # The default ttl of a foreground command is too short for one that a dispatcher renews.
         if DETACHED_TAG not in grant.tags and grant.ttl_seconds == parse_duration(run.FOREGROUND_TTL):

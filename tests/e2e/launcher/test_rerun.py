@@ -49,6 +49,21 @@ def test_only_the_failed_jobs_of_a_sweep_run_again(cluster, tmp_path):
     assert [grant["name"] for grant in cluster.json("wait", "copy")["grants"]] == ["copy-1", "copy-2"]
 
 
+def test_a_sweep_succeeds_only_once_all_its_failed_jobs_have_run_again(cluster, tmp_path):
+    cluster.cli("run", "--name", "part", *SMALL, "--each=a", "--each=b", "--", "test", "-e", cwd=tmp_path)
+    cluster.cli("wait", "part", code=1)
+    (tmp_path / "a").touch()
+    cluster.cli("rerun", "part-1")
+    cluster.cli("wait", "part-1")
+    assert cluster.client.sweep("part").results == {"succeeded": 1, "failed": 1}
+    assert "(1 failed)" in cluster.cli("run", *SMALL, "--after", "part", "--", "true", code=3).stderr
+
+    (tmp_path / "b").touch()
+    cluster.cli("rerun", "part", "--failed")
+    cluster.cli("run", *SMALL, "--after", "part", "--", "true")
+    assert cluster.client.sweep("part").results == {"succeeded": 2}
+
+
 def test_a_job_from_another_host_says_where_its_command_is(cluster):
     grant = cluster.client.acquire(name="far", memory="1GiB", tags={"detached": "gpu7"})
     assert socket.gethostname() != "gpu7"

@@ -5,6 +5,7 @@ from math import inf, nextafter
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.records import Grant, replace
 from gpuslice_placer.engine.model.sweep import new_sweep, sweep_key, with_result_of
+from gpuslice_shared.base.sweep_reruns import REPLACES_TAG, earlier_counts, without_replaced
 
 
 def follow_job(state: State, old: Grant | None, grant: Grant, now: float) -> None:
@@ -15,7 +16,10 @@ def follow_job(state: State, old: Grant | None, grant: Grant, now: float) -> Non
     stored = state.sweep_names.get(key)
     if old is None and not grant.live and not (stored and grant.state == "refused"):
         return  # It had ended before and is only amended, or it is refused and there is no sweep to count it.
-    sweep = stored or new_sweep(key, grant)
+    tags = grant.request.tags
+    sweep = stored or replace(new_sweep(key, grant), results=earlier_counts(tags))
+    if old is None and REPLACES_TAG in tags:
+        sweep = replace(sweep, results=without_replaced(sweep.results, tags))
     asked = grant.request.max_running
     if old is None and grant.live and asked and asked != sweep.asked_max_running:
         sweep = replace(sweep, max_running=asked, asked_max_running=asked)
