@@ -75,3 +75,15 @@ def test_cancel_and_wait_take_a_sweep_that_a_program_made(cluster):
         assert [grant["name"] for grant in cluster.json("cancel", "trials")["grants"]] == list(names)
     waited = cluster.json("wait", "trials", code=1)["grants"]
     assert [grant["name"] for grant in waited] == ["c", "d"]
+
+
+def test_a_name_that_several_users_sweeps_have_lists_their_ids(cluster):
+    job = {"memory": "1GiB", "wait": True, "earliest": "1h", "tags": {"sweep": "shared"}}
+    for user in ("cy", "di"):
+        cluster.client.submit(user=user, **job)
+    ids = [sweep.id for sweep in cluster.client.sweeps() if sweep.name == "shared"]
+    error = cluster.cli("cancel", "shared", code=2).stderr
+    assert len(ids) == 2 and all(each in error for each in ids)
+    for each in ids:
+        cluster.cli("cancel", each)
+    assert not cluster.client.grants(tags=job["tags"])

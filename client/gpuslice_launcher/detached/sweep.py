@@ -173,6 +173,9 @@ def _find_any_of_sweep(client: Client, caller: str, name: str, *, only_own: bool
     live = {grant.user: grant for grant in client.grants(tags={NAME_TAG: name})}
     if caller in live or only_own:
         return live.get(caller)
+    if live:
+        with suppress(Unsupported, NotFound):  # The placer knows who submitted each, and its error lists their ids.
+            return live.get(client.sweep(name).user)
     if len(live) > 1:
         users = some(sorted(live), _MAX_USERS_NAMED)
         raise Conflict(f"name: {users} each have a sweep named {name!r}; see `gpuslice list --user USER` for its ids")

@@ -93,7 +93,10 @@ def test_an_admins_own_ended_sweep_or_job_shields_anothers_of_that_name(cluster,
     assert all(bob.get(grant.id).live for grant in bobs)
 
 
-def test_anothers_sweep_is_meant_only_while_nobody_else_has_a_live_one(cluster, bob):
-    bobs, eves = submit_sweep(bob, "theirs"), submit_sweep(cluster.client, "theirs", user="eve")
+def test_anothers_sweep_is_meant_only_while_nobody_else_has_a_live_one(cluster, bob, tmp_path):
+    path = tmp_path / "eve.yaml"
+    path.write_text(json.dumps(read_mapping(cluster.config) | {"token": cluster.client.create_token("eve").secret}))
+    with Client(path) as eve:
+        bobs, eves = submit_sweep(bob, "theirs"), submit_sweep(eve, "theirs")
     assert "bob" in cluster.cli("cancel", "theirs", code=2).stderr
     assert all(bob.get(grant.id).live for grant in bobs + eves)
