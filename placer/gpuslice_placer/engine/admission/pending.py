@@ -1,6 +1,6 @@
 """The index of pending grants. It keeps them in arrays, so that a query costs little however many are pending."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
 from typing import NamedTuple
@@ -173,6 +173,25 @@ class PendingIndex(ColumnTable):
             yield
         finally:
             self.restore_turns(saved)
+
+    @contextmanager
+    def simulated_sweep_turns(self, now: float) -> Iterator[Callable[[SweepKey | None], None]]:
+        """Yield a function that sends a sweep behind all that waits now. No grant may change until the exit undoes it.
+
+        Real turns are in the sweeps' records, which change only when a job really starts or ends.
+        """
+        saved = self._sweep_turn.copy()
+        stamp = max(now, saved.max())
+
+        def take_turn(key: SweepKey | None) -> None:
+            nonlocal stamp
+            if key and key in self._sweep_keys:
+                stamp = self._sweep_turn[self._sweep_keys[key]] = np.nextafter(stamp, np.inf)
+
+        try:
+            yield take_turn
+        finally:
+            self._sweep_turn = saved
 
     def restore_turns(self, stamps: dict[tuple[str, str], float]) -> None:
         """Put back the users' round robin as `UserRoundRobin.copy` gave it."""

@@ -13,6 +13,7 @@ from gpuslice_placer.engine.admission.fair_order import in_fair_order
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.dependencies import open_dependencies
 from gpuslice_placer.engine.model.records import Grant, Slot, replace
+from gpuslice_placer.engine.model.sweep import sweep_key
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction
 
 # The simulation stops after so many steps. The waiters that it has not reached by then get no expected start.
@@ -58,11 +59,20 @@ def _line(shadow: Engine) -> list[str]:
     scheduler = shadow.scheduler
     pending = scheduler.pending
     line: dict[str, None] = {}
-    # Each start changes its queue's usage and its user's turn, and so who is next. Simulate both, and roll back.
-    with QuotaTransaction(scheduler.accounts) as transaction, pending.checkpoint():
+    # Each start changes its queue's usage and its user's and sweep's turns. Simulate them, and roll back.
+    with (
+        QuotaTransaction(scheduler.accounts) as transaction,
+        pending.checkpoint(),
+        pending.simulated_sweep_turns(shadow.now) as take_sweep_turn,
+    ):
+        # A job's end is a turn of its sweep too, and the room that a sweep waits for is most often its own jobs'.
+        for grant in shadow.state.grants.values():
+            if grant.state != "pending":
+                take_sweep_turn(sweep_key(grant))
         for entry in in_fair_order(scheduler.admission, pending.allowed.copy(), shadow.now):
             transaction.charge(entry, entry.requested)
             scheduler.take_turn(entry)
+            take_sweep_turn(sweep_key(entry.grant))
             line[entry.grant.id] = None
     others = [grant for grant in shadow.state.grants.values() if grant.state == "pending" and grant.id not in line]
     others.sort(key=lambda grant: (grant.created_at, grant.number))

@@ -35,6 +35,20 @@ def test_the_line_follows_priority_and_the_users_turns_and_ends_with_those_that_
     assert told(bench) == {name: (n, n * HOUR) for n, name in enumerate(order, 1)} | {"later": (6, 9 * HOUR)}
 
 
+@pytest.mark.parametrize("submitted_at", [0, 60])
+@pytest.mark.parametrize(
+    ("sweeps", "order"),
+    [("a", ["single", "a1", "a2"]), ("ab", ["b0", "single", "a1", "b1", "a2", "b2"])],
+)
+def test_the_line_follows_the_sweeps_turns(sweeps, order, submitted_at):
+    bench = Bench(node(1))
+    for name in sweeps:
+        bench.many(name, 3, **JOB, tags={"sweep": name})
+    bench.at(submitted_at)
+    bench.acquire("single", **JOB)
+    assert told(bench) == {name: (n, n * HOUR) for n, name in enumerate(order, 1)}
+
+
 def test_behind_work_without_a_time_limit_there_is_only_a_place():
     bench = Bench(node(1))
     bench.acquire("first", **JOB)
