@@ -167,6 +167,8 @@ def print_grant(grant: Grant, *, as_json: bool, detailed: bool = False, verb: st
     if detailed and grant.use:
         click.echo(f"  Measured: {describe_use(grant.use)}")
     for notice in grant.notices:
+        if notice.code == "retry" and grant.reason and notice.message in grant.reason.message:
+            continue  # During the pause it is the reason too, which the headline has given.
         click.echo(f"  {local_time(notice.at)} {notice.host}: {notice.message}")
 
 
