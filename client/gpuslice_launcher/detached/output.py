@@ -15,10 +15,15 @@ from gpuslice_launcher.process.pipes import copying
 _LAST_LINES = 60
 _LAST_BYTES = 2**16
 _OUT_OF_MEMORY = re.compile(
-    rb"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
-    rb"|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|cupy\.cuda\.memory\.OutOfMemoryError|OOM when allocating tensor"
-    # gRPC and cloud services give this status for their quotas too, so it does not count by itself.
-    rb"|RESOURCE_EXHAUSTED: .{0,200}([Oo]ut of memory|[Ff]ailed to allocate)"
+    # CUDA's driver, runtime and libraries, and NCCL.
+    rb"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+    rb"|Cuda failure 2 'out of memory'"
+    # PyTorch.
+    rb"|CUDA out of memory|CUDA (driver )?error: out of memory|cuda runtime error \(2\) : out of memory"
+    # CuPy and TensorFlow.
+    rb"|cupy\.cuda\.memory\.OutOfMemoryError|OOM when allocating tensor|failed to allocate memory \[Op:"
+    # JAX. gRPC and cloud services give this status for their quotas too, so it does not count by itself.
+    rb"|(RESOURCE_EXHAUSTED|Resource exhausted): .{0,200}([Oo]ut of memory|[Ff]ailed to allocate)"
 )
 
 
