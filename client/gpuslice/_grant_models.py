@@ -162,7 +162,7 @@ class Grant:
     dependencies: tuple[Dependency, ...] = ()
     attempts: int = 0  # How many attempts at its work have started.
     retries: int = 0
-    retrying: bool = False  # Its last attempt has gone wrong, and the next has yet to start.
+    retrying: bool = False  # Its last attempt has gone wrong, and the next has yet to start. It may still be draining.
     place_in_line: int | None = field(default=None, compare=False)  # Not compared, since only reads give it.
     # The fields that it was submitted with, as `submit` takes them. A placer of release 0.3.0 gives None.
     request: dict[str, Any] | None = None

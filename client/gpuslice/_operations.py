@@ -85,7 +85,7 @@ class Attempt:
     """One caller's attempt to get a grant, with a random key that identifies it to the placer.
 
     The key makes the call safe to repeat. It also lets the attempt withdraw a grant that it made, and never one that
-    it only found under the same name.
+    it only found under the same name. It is unrelated to `Grant.attempts`, which counts runs of the work.
 
     With `sole`, the caller is the grant's sole holder, and will release it at its end. So the grant must be new, and
     it gets a ttl in case the holder dies. With `reports_exit_code`, it cannot succeed without an exit code.

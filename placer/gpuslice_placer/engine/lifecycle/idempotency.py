@@ -16,7 +16,7 @@ class Submission(NamedTuple):
 
     request: Request
     user: str
-    attempt: str = ""  # An id that the client gives to one call, and sends again with each retry of it.
+    attempt: str = ""  # The client's id for one call, the same in each repeat of it. It is not a run of the work.
     must_be_new: bool = False  # If set, a live grant of the same name is a conflict, unless this call made it.
     submitted_by: str | None = None  # The scheduler or admin who submits it, if that is not `user`.
     # By name in `after` and `after_any`, what the caller has found, as in the history; or why the name is ambiguous.

@@ -191,7 +191,9 @@ class Grant:
     ended_at: float | None = None  # When it reached its end state.
     failures: int = 0  # The number of placements in a row that agents could not prepare.
     preemptions: int = 0  # The number of times that it has been preempted.
-    attempt: str = ""  # The client's id for the call that made it, by which a retry of that call is recognised.
+    # The client's id for the call that made it, by which a repeat of that call is recognised. It has nothing to do
+    # with `attempts`, which counts runs of the work.
+    attempt: str = ""
 
     asked: Request | None = None  # The request as the caller gave it, if that differs from `request`.
     submitted_by: str | None = None  # The scheduler or admin who submitted it, if that was not `user`.
@@ -215,7 +217,9 @@ class Grant:
     eligible_at: float | None = None  # When its last hold was lifted.
     attempts: int = 0  # How many attempts at its work have started. Release 0.3.0 did not count them.
     earlier_results: tuple[Result, ...] = ()  # The result of each attempt that was retried.
-    retry_due: bool = False  # Whether it is draining, and will then wait for another attempt.
+    # A retry has two phases: `retry_due` while the failed attempt drains, and then `between_attempts` until the next
+    # one starts. Clients see both as `retrying`.
+    retry_due: bool = False
     faulted_gpus: tuple[tuple[str, str], ...] = ()  # The host and UUID of each GPU that had a fault under it.
 
     def with_hold(self, hold: Hold) -> "Grant":
@@ -300,12 +304,12 @@ class Grant:
 
     @property
     def returning(self) -> bool:
-        """Whether the grant is draining, and will then be pending again: after a preemption, or for a retry."""
+        """Whether the grant is draining, and will then be pending again: after a preemption, or by `retry_due`."""
         return self.state == "draining" and (self.retry_due or (self.outcome == "preempted" and self.request.requeue))
 
     @property
     def between_attempts(self) -> bool:
-        """Whether an attempt has ended and was retried, and the next has not started."""
+        """Whether a retried attempt has drained, and the next has not started. This phase follows `retry_due`."""
         return 0 < len(self.earlier_results) == self.attempts
 
     @property
