@@ -6,28 +6,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from gpuslice_placer.api.dependencies import with_predecessors
-from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, list_limit, result_named, stop_result
+from gpuslice_placer.api.explanation import explanation
+from gpuslice_placer.api.grant_search import search_grants
+from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, stop_result
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
-from gpuslice_placer.api.paging import Parts, page_of_grants
+from gpuslice_placer.api.paging import Parts
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.engine.engine import Engine
-from gpuslice_placer.engine.explain.messages import holders, why_placed
 from gpuslice_placer.engine.handlers import grants as handlers
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.lifecycle.results import with_exit_code
-from gpuslice_placer.engine.model.config import SchedulerConfig
-from gpuslice_placer.engine.model.dependencies import AFTER
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.steps import OutOfSteps
 from gpuslice_placer.permissions import Caller
-from gpuslice_placer.store.history import EndedFilter
 from gpuslice_placer.views.grants import View, grant_view, reason_view
 from gpuslice_placer.writer.pacer import Steps, mapped
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput, Blocked, Unavailable
-from gpuslice_shared.base.states import LIVE_STATES, STATES
-from gpuslice_shared.spec.fields import MAX_LABELS
 from gpuslice_shared.spec.request import MAX_BATCH, Batch, Request, Update
 
 _DRAIN_TIMEOUT_S = 15.0
@@ -220,7 +216,7 @@ class GrantApi:
         """Return a grant with an account of why it was placed where it is, or of why it has not started."""
         grant = await self.get(caller, name)
         view = await self.view_with_forecast(grant)
-        return {"grant": view} | await self._writer.searcher.ask(lambda engine: _explanation(engine, grant))
+        return {"grant": view} | await self._writer.searcher.ask(lambda engine: explanation(engine, grant))
 
     async def capacity(self, caller: Caller, request: RawRequest) -> View:
         """Return how many slots of the request's shape fit now, and on which hosts."""
@@ -250,43 +246,19 @@ class GrantApi:
         Without `states`, only live grants match; with `results`, only ended ones do. A queue includes its children.
         Pages divide only the ended grants, so the first page has all the live ones.
         """
-        states = [state.lower() for state in states]
-        for state in states:
-            if state not in STATES:
-                raise BadInput(f"states: {state!r} is not one of {', '.join(STATES)}")
-        page = page_of_grants(list_limit(limit), page_size, page_token)
-        wanted_results = {result_named("results", result) for result in results}
-        if wanted_results and not states:
-            states = list(STATES)
-        ended_states = {state for state in states if state not in LIVE_STATES}
-        wanted_tags = tags or {}
-        if len(wanted_tags) > MAX_LABELS:
-            raise BadInput(f"tags: a grant has at most {MAX_LABELS}, and this filter has {len(wanted_tags):,}")
-        queues = None if queue is None else _with_descendants(self._writer.engine.config, queue)
-
-        def matches(grant: Grant) -> bool:
-            return (
-                grant.state in (states or LIVE_STATES)
-                and user in (None, grant.user)
-                and (queues is None or grant.request.queue in queues)
-                and (host is None or any(slot.host == host for slot in grant.slots))
-                and all(grant.request.tags.get(key) == value for key, value in wanted_tags.items())
-            )
-
-        async def parts() -> Parts:
-            listed = set()  # A grant that has ended since it was listed as live is not listed again.
-            if not page_token and not wanted_results:
-                async for view in self._live.grant_views(matches):
-                    listed.add(view["id"])
-                    yield {"grants": [view]}
-            if ended_states:
-                wanted = EndedFilter(ended_states, user, queues, host, wanted_tags, results=wanted_results or None)
-                stored = self._writer.reader.ended_grants(wanted, page.after)
-                ended = ((position, grant) async for position, grant in stored if grant.id not in listed)
-                async for part in page.parts(ended, lambda grant: {"grants": [self.view(grant)]}):
-                    yield part
-
-        return parts()
+        return search_grants(
+            self._writer,
+            self._live,
+            states=states,
+            results=results,
+            user=user,
+            host=host,
+            queue=queue,
+            tags=tags,
+            limit=limit,
+            page_size=page_size,
+            page_token=page_token,
+        )
 
     def _authorise(self, caller: Caller, request: Request, attempt: str = "", must_be_new: bool = False) -> Submission:
         """Return the request as the caller may submit it, or raise `Denied`."""
@@ -458,46 +430,6 @@ def _parse_batch(requests: Iterable[RawRequest]) -> Steps[Batch]:
             break
         yield
     return Batch.parse({"requests": parsed})
-
-
-def _with_descendants(config: SchedulerConfig, queue: str) -> set[str]:
-    """Return the names of a queue and of all queues below it."""
-    return {queue} | {name for name in config.queues if queue in dict(config.lineage(name))}
-
-
-def _explanation(engine: Engine, grant: Grant) -> View:
-    """Explain where a grant was placed or, if it has a reason, what stands in its way now."""
-    demand = engine.scheduler.accounts.demand(grant.request, grant.user)
-    if grant.reason is None:
-        places = why_placed(engine.state, grant.slots, demand)
-        scores = []
-        for member, slot in enumerate(grant.slots):
-            if slot.rationale:
-                scores += [{"member": member, **score._asdict()} for score in slot.rationale.scores]
-        return {"summary": "\n".join(places) or f"It is {grant.state}.", "scores": scores}
-
-    if grant.reason.code == AFTER:  # The fleet has no part in it.
-        return {"summary": grant.reason.message}
-    found = engine.scheduler.explain(grant, search=True)
-    summary = (found.reason if found else grant.reason).message
-    if grant.state == "refused":
-        if not engine.explainer.fits(demand):
-            # The filters' counts would not explain a refusal by a quota or a reservation.
-            found = None if grant.reason.code in ("quota", "reserved") else engine.explainer.explain(demand)
-        elif _would_start(engine, grant):
-            return {"summary": grant.reason.message, "help": "asked again, it would start now"}
-    if found is None:
-        return {"summary": grant.reason.message}
-    filters = [{"why": why, "gpus": count} for why, count in found.filters]
-    nearest = found.nearest and found.nearest + holders(engine.state, found.nearest_gpu)
-    return {"summary": summary, "filters": filters, "nearest": nearest, "help": found.help}
-
-
-def _would_start(engine: Engine, grant: Grant) -> bool:
-    """Whether the grant's request would start at once if it were submitted again."""
-    with suppress(BadInput):  # Its queue or class may have left the config.
-        return handlers.dry_run(engine, grant.asked or grant.request, grant.user).state == "active"
-    return False
 
 
 def _is_undecided(grant: Grant) -> bool:
