@@ -87,3 +87,14 @@ def test_a_name_that_several_users_sweeps_have_lists_their_ids(cluster):
     for each in ids:
         cluster.cli("cancel", each)
     assert not cluster.client.grants(tags=job["tags"])
+
+
+def test_cancel_prefers_the_callers_ended_sweep_to_a_live_one_of_another_user(cluster):
+    job = {"memory": "1GiB", "wait": True, "earliest": "1h", "tags": {"sweep": "mine"}}
+    cluster.client.submit(name="own", **job)
+    cluster.client.submit(name="theirs", user="cy", **job)
+    cluster.client.release("own")
+    cluster.cli("cancel", "mine")
+    assert cluster.client.get("theirs").live
+    assert [grant["name"] for grant in cluster.json("wait", "mine", code=1)["grants"]] == ["own"]
+    cluster.client.release("theirs")

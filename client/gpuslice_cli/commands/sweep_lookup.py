@@ -9,32 +9,20 @@ from gpuslice import _models
 from gpuslice._models import Grant
 from gpuslice._operations import Unsupported
 from gpuslice._sync import Client
-from gpuslice_shared.base.errors import Conflict, NotFound
+from gpuslice_launcher.detached.sweep import look_up
+from gpuslice_shared.base.errors import Conflict
+from gpuslice_shared.base.namesakes import meant_by
 from gpuslice_shared.base.sweeps import NAME_TAG
 
 
 def sweep_meant(client: Client, name: str) -> _models.Sweep | None:
-    """Return the sweep of that name, or None if there is none or the name rather means a grant.
-
-    If both have the name, the caller's own wins. Then a live one does, the grant first; and otherwise the newer.
-    """
-    try:
-        sweep = client.sweep(name)
-    except (NotFound, Unsupported):
+    """Return the sweep of that name, or None if there is none or the name rather means a grant."""
+    sweep = look_up(client.sweep, name)
+    if sweep is None:
         return None
-    except Conflict:  # Several others have a sweep of that name, which matters only if no grant has it.
-        with suppress(NotFound):
-            client.get(name)
-            return None
-        raise
-    try:
-        grant = client.get(name)
-    except (NotFound, Conflict):
-        return sweep
-    user = client.info().user
-    sweep_rank = sweep.user == user, sweep.ended_at is None, sweep.ended_at is not None and sweep.created_at
-    grant_rank = grant.user == user, grant.live, not grant.live and grant.created_at
-    return sweep if sweep_rank > grant_rank else None
+    found: list[Grant | _models.Sweep | Conflict | None] = [look_up(client.get, name), sweep]
+    meant = meant_by(client.info().user, name, found)
+    return meant if isinstance(meant, _models.Sweep) else None
 
 
 def sweeps_of(client: Client, grants: Sequence[Grant]) -> list[_models.Sweep]:

@@ -6,9 +6,10 @@ make a sweep of any grants, by the first of those tags alone.
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from io import StringIO
+from typing import NamedTuple, TypeVar
 
 from gpuslice import _models
 from gpuslice._bulk import Bulk
@@ -16,6 +17,7 @@ from gpuslice._models import Grant
 from gpuslice._operations import Unsupported
 from gpuslice._sync import Client
 from gpuslice_shared.base.errors import BadInput, Conflict, NotFound
+from gpuslice_shared.base.namesakes import meant_by
 from gpuslice_shared.base.progress import Progress
 from gpuslice_shared.base.states import STATES
 from gpuslice_shared.base.sweeps import NAME_TAG, SIZE_TAG
@@ -29,6 +31,18 @@ _NO_WORDS = re.compile(r"\s*(#|$)")
 _COMMENT = re.compile(r"\s*#")
 _PLACEHOLDER = "{}"
 _SIZE = re.compile(r"[0-9]{1,6}")  # Anyone can set that tag, so a huge size is not believed.
+
+_Found = TypeVar("_Found")
+
+
+class _UnrecordedSweep(NamedTuple):
+    """A sweep that is known only by its jobs, since it ran under a placer of release 0.3.0."""
+
+    id: str
+    user: str
+    created_at: float
+    ended_at: float | None
+    jobs: list[Grant]
 
 
 def parse(data: bytes, file_name: str) -> list[list[str]]:
@@ -121,35 +135,56 @@ def resolve_names(client: Client, names: Iterable[str]) -> list[Grant]:
     return list(by_id.values())
 
 
-def _resolve_name(client: Client, caller: str, name: str) -> list[Grant]:
-    """Return the grant or the sweep of that name. The caller's own comes first, even if it has ended.
-
-    If one user has both, a live one wins, the grant first; else the newer.
-    """
+def look_up(find: Callable[[str], _Found], name: str) -> _Found | Conflict | None:
+    """Return what `find` finds by the name, or the error if several users have it, or None if nobody does."""
     try:
-        grant = _find_grant(client, name)
-    except Conflict:  # Several other users have such a grant, so only the caller's own sweep can be meant.
-        sample = _find_any_of_sweep(client, caller, name, only_own=True)
-        if sample is None:
-            raise
-        return _grants_of_sweep(client, name, sample)
-    is_own = grant is not None and grant.user == caller
-    if grant and (grant.id == name or (is_own and grant.live)):
+        return find(name)
+    except (NotFound, Unsupported):
+        return None
+    except Conflict as error:
+        return error
+
+
+def _resolve_name(client: Client, caller: str, name: str) -> list[Grant]:
+    """Return the grant, or the jobs of the sweep, that the name means to the caller."""
+    grant = look_up(client.get, name)
+    if isinstance(grant, Grant) and grant.id == name:
         return [grant]
-    sample = _find_any_of_sweep(client, caller, name, only_own=is_own)
+    record = look_up(client.sweep, name)
+    unrecorded = None
+    if not (isinstance(record, _models.Sweep) and (record.id == name or record.user == caller)):
+        unrecorded = look_up(lambda name: _unrecorded_sweep(client, caller, name, only_own=record is not None), name)
+    found: list[Grant | _models.Sweep | _UnrecordedSweep | Conflict | None] = [grant, record, unrecorded]
+    meant = meant_by(caller, name, found)
+    if isinstance(meant, Grant):
+        return [meant]
+    if isinstance(meant, _UnrecordedSweep):
+        return meant.jobs
+    if meant and (jobs := _jobs_of(client, meant, name)):
+        return jobs
+    raise NotFound(f"name: no grant or sweep is named {name!r}")
+
+
+def _jobs_of(client: Client, sweep: "_models.Sweep", name: str) -> list[Grant]:
+    """Return the jobs of a recorded sweep. `name` is what the caller gave, which is its name or its id."""
+    if name == sweep.id:
+        return _jobs_by_tag(client, sweep)
+    first = look_up(client.get, f"{name}-1")
+    is_tagged = isinstance(first, Grant) and (first.user, first.tags.get(NAME_TAG)) == (sweep.user, name)
+    if isinstance(first, Grant) and is_tagged and is_job_of(sweep, first):
+        return _numbered_jobs(client, name, first) or _jobs_by_tag(client, sweep)
+    jobs = _jobs_by_tag(client, sweep)
+    return (_numbered_jobs(client, name, jobs[-1]) or jobs) if jobs else []
+
+
+def _unrecorded_sweep(client: Client, caller: str, name: str, *, only_own: bool) -> _UnrecordedSweep | None:
+    """Return the sweep of that name as its jobs' names and tags show it."""
+    sample = _find_any_of_sweep(client, caller, name, only_own=only_own)
     if sample is None:
-        if grant is None:
-            if ended := _jobs_by_tag(client, name):
-                return ended
-            raise NotFound(f"name: no grant or sweep is named {name!r}")
-        return [grant]
-    if grant and sample.user not in (caller, grant.user):
-        raise Conflict(f"name: {name!r} is both {sample.user}'s sweep and {grant.user}'s grant {grant.id}")
-    members = _grants_of_sweep(client, name, sample)
-    if grant is None or grant.user != sample.user:
-        return members
-    is_sweep_first = grant.created_at < sample.created_at or any(member.live for member in members)
-    return members if is_sweep_first and not grant.live else [grant]
+        return None
+    jobs = _numbered_jobs(client, name, sample) or [sample]
+    ended_at = None if any(job.live for job in jobs) else max(job.ended_at or job.created_at for job in jobs)
+    return _UnrecordedSweep(sample.id, sample.user, sample.created_at, ended_at, jobs)
 
 
 def is_job_of(sweep: "_models.Sweep", grant: Grant) -> bool:
@@ -173,9 +208,6 @@ def _find_any_of_sweep(client: Client, caller: str, name: str, *, only_own: bool
     live = {grant.user: grant for grant in client.grants(tags={NAME_TAG: name})}
     if caller in live or only_own:
         return live.get(caller)
-    if live:
-        with suppress(Unsupported, NotFound):  # The placer knows who submitted each, and its error lists their ids.
-            return live.get(client.sweep(name).user)
     if len(live) > 1:
         users = some(sorted(live), _MAX_USERS_NAMED)
         raise Conflict(f"name: {users} each have a sweep named {name!r}; see `gpuslice list --user USER` for its ids")
@@ -184,33 +216,28 @@ def _find_any_of_sweep(client: Client, caller: str, name: str, *, only_own: bool
     return first or next(iter(live.values()), None)
 
 
-def _grants_of_sweep(client: Client, name: str, sample: Grant) -> list[Grant]:
-    """Return all grants of the sweep that `sample` belongs to.
+def _numbered_jobs(client: Client, name: str, sample: Grant) -> list[Grant]:
+    """Return the grants NAME-1, NAME-2 and so on of the sweep that `sample` belongs to, if it has a size.
 
     They are fetched by name, since a search by tag through all ended grants is slow. So a job that its user has run
     again, under the same name, counts as the sweep's. The search is left for names that other users have too.
     """
     size_tag = sample.tags.get(SIZE_TAG, "")
     if not _SIZE.fullmatch(size_tag):
-        return _jobs_by_tag(client, name, sample.user) or [sample]
+        return []
     size = int(size_tag)
     names = [f"{name}-{number}" for number in range(1, size + 1)]
     with suppress(Conflict), Progress(f"looking up {name}", size) as progress:
         found = list(progress.each(Bulk(client).get(names)))
         if all(grant.user == sample.user for grant in found):
-            return found or [sample]
+            return found
     tagged = client.grants(states=STATES, user=sample.user, tags={NAME_TAG: name}, limit=2 * MAX_JOBS)
     newest = {grant.name: grant for grant in sorted(tagged, key=lambda grant: grant.created_at)}
-    return [newest[each] for each in names if each in newest] or [sample]
+    return [newest[each] for each in names if each in newest]
 
 
-def _jobs_by_tag(client: Client, name: str, user: str | None = None) -> list[Grant]:
-    """Return the jobs of a sweep, whatever their names, oldest first. With `user`, it is that user's live one first."""
-    try:
-        sweep = next((each for each in client.sweeps() if (each.user, each.name) == (user, name)), None)
-        sweep = sweep or client.sweep(name)
-    except (NotFound, Unsupported):
-        return []
+def _jobs_by_tag(client: Client, sweep: "_models.Sweep") -> list[Grant]:
+    """Return the jobs of a sweep, whatever their names, oldest first."""
     tagged = client.grants(states=STATES, user=sweep.user, tags={NAME_TAG: sweep.name}, limit=2 * MAX_JOBS)
     return sorted((job for job in tagged if is_job_of(sweep, job)), key=lambda job: job.created_at)
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from gpuslice_placer.api.names import NameResolver
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
-from gpuslice_placer.engine.model.dependencies import Predecessor, meant_by
+from gpuslice_placer.engine.model.dependencies import Predecessor
 from gpuslice_placer.engine.scheduler.binding import live_predecessor, names_in
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import Conflict, NotFound
+from gpuslice_shared.base.namesakes import meant_by
 from gpuslice_shared.base.sweeps import NAME_TAG
 
 
@@ -43,14 +44,15 @@ async def _look_up(writer: Writer, user: str, name: str) -> Predecessor | str | 
     if live := live_predecessor(writer.engine.state, user, name):
         return live
     resolver = NameResolver(writer)
-    candidates: list[Predecessor] = []
-    ambiguity = None
+    found: list[Predecessor | Conflict] = []
     for resolve in (resolver.resolve, resolver.resolve_sweep):
         try:
-            candidates.append(await resolve(user, name))
+            found.append(await resolve(user, name))
         except NotFound:
             continue
         except Conflict as error:
-            ambiguity = str(error).removeprefix("name: ")
-    meant = meant_by(user, candidates)
-    return meant if meant and (meant.user == user or not ambiguity) else ambiguity
+            found.append(error)
+    try:
+        return meant_by(user, name, found)
+    except Conflict as error:
+        return str(error).removeprefix("name: ")

@@ -10,11 +10,6 @@ _MAX_NAMED = 3
 Predecessor = Grant | Sweep  # What a grant can depend on.
 
 
-def meant_by(user: str, namesakes: list[Predecessor]) -> Predecessor | None:
-    """Return which of a grant and a sweep of one name the user means: their own, or else a live one, or the newer."""
-    return max(namesakes, key=lambda each: (each.user == user, each.live, each.created_at), default=None)
-
-
 def dependency_on(predecessor: Predecessor, *, needs_success: bool) -> Dependency:
     """Return a dependency that is bound to the predecessor's id, with its result if that is known already."""
     is_sweep = isinstance(predecessor, Sweep)
