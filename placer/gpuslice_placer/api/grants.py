@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from gpuslice_placer.api.dependencies import with_predecessors
 from gpuslice_placer.api.explanation import explanation
 from gpuslice_placer.api.grant_search import search_grants
-from gpuslice_placer.api.inputs import Fields, RawRequest, check_timeout, stop_result
+from gpuslice_placer.api.inputs import Fields, RawRequest, check_names, check_timeout, stop_result
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
 from gpuslice_placer.api.paging import Parts
@@ -261,7 +261,8 @@ class GrantApi:
         )
 
     def _authorise(self, caller: Caller, request: Request, attempt: str = "", must_be_new: bool = False) -> Submission:
-        """Return the request as the caller may submit it, or raise `Denied`."""
+        """Return the request as the caller may submit it, or raise `BadInput` or `Denied`."""
+        check_names(request)
         user = caller.acting_as(request.user)
         permitted = caller.permitted(request, self._writer.engine.config)
         return Submission(permitted, user, attempt, must_be_new, None if user == caller.user else caller.user)

@@ -1,16 +1,20 @@
 """Checks of input that several use cases share."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.states import RESULTS, Result
+from gpuslice_shared.base.sweeps import NAME_TAG
+from gpuslice_shared.spec.request import Request
 
 Fields = Mapping[str, object]  # The fields that a client has set, not yet validated.
 
 MAX_REQUEST_BYTES = 2**22
 DEFAULT_LIST_LIMIT = 100
+_SWEEP_ID = re.compile(r"sw-[0-9a-f]{8}-[0-9]+")
 
 
 class RawRequest(NamedTuple):
@@ -55,3 +59,13 @@ def stop_result(name: str | None) -> Result | None:
     if result == "succeeded":
         raise BadInput("result: is for work that was cut short; to report success, give the exit code 0")
     return result
+
+
+def check_names(request: Request) -> None:
+    """Raise BadInput if a new grant or its sweep would be named like a sweep's id, which it would hide.
+
+    `Request` does not check this, since a stored grant of an earlier release may have such a name.
+    """
+    for key, name in (("name", request.name), (f"tags.{NAME_TAG}", request.tags.get(NAME_TAG))):
+        if name and _SWEEP_ID.fullmatch(name):
+            raise BadInput(f"{key}: has the form of a sweep's id; choose another")

@@ -2,8 +2,9 @@
 
 import pytest
 
+from gpuslice_placer.api.names import NameResolver
 from gpuslice_placer.permissions import Caller, Permits
-from gpuslice_shared.base.errors import Conflict, Denied
+from gpuslice_shared.base.errors import BadInput, Conflict, Denied
 from tests.integration.placer.test_use_cases import WAITS, placer, raw
 
 ANN, BOB, EVE = (Caller(name, "user", Permits(), "test") for name in ("ann", "bob", "eve"))
@@ -77,3 +78,12 @@ async def test_an_attempt_finds_its_grant_among_those_of_one_name(tmp_path):
         assert (await api.grants.release(SCHEDULER, "train", attempt="bob")).id == made[1].id
         assert [grant.id for grant in await api.bulk.withdraw(SCHEDULER, ["train"], "eve")] == [made[2].id]
         assert (await api.grants.get(ANN, "train")).live
+
+
+async def test_neither_a_grant_nor_a_sweep_may_be_named_like_a_sweeps_id(tmp_path):
+    async with placer(tmp_path) as api:
+        await api.grants.acquire(ANN, raw(name="sw-a-1", tags={"sweep": "sw-a"}, **WAITS))
+        sweep_id = (await NameResolver(api.grants._writer).resolve_sweep("ann", "sw-a")).id
+        for fields in ({"name": sweep_id}, {"tags": {"sweep": sweep_id}}):
+            with pytest.raises(BadInput, match="has the form of a sweep's id"):
+                await api.grants.acquire(BOB, raw(**fields, **WAITS))
