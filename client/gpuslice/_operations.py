@@ -271,7 +271,7 @@ class Flows:
 
         This outlasts any outage of the placer, since the grant keeps its place in the queue.
         """
-        while grant.state in ("pending", "preparing") or returning(grant):
+        while grant.state in ("pending", "preparing") or will_requeue(grant):
             left = deadline - time.monotonic()
             if left <= 0:
                 raise Refused(grant)
@@ -499,7 +499,7 @@ def result_after(error: BaseException | None) -> str | None:
     return "failed" if isinstance(error, Exception | SystemExit) else "cancelled"
 
 
-def returning(grant: Grant) -> bool:
+def will_requeue(grant: Grant) -> bool:
     """Whether the grant is draining, and will then be pending again: after a preemption, or for a retry."""
     is_requeued = grant.requeue and grant.reason is not None and grant.reason.code == "preempted"
     return grant.state == "draining" and (is_requeued or grant.retrying)

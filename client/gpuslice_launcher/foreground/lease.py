@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuslice._agent import SlotHandle
 from gpuslice._models import Grant
-from gpuslice._operations import returning
+from gpuslice._operations import will_requeue
 from gpuslice._sync import Client, renewing
 from gpuslice_launcher.process.grace import ENDING_SIGNALS
 from gpuslice_shared.base.agent_socket import ask_agent
@@ -90,7 +90,7 @@ def was_requeued(client: Client, grant: Grant) -> bool:
     except (Unavailable, Denied):
         return True  # The caller goes on to wait for the grant, and learns the truth then.
     preempted = current.preemptions > grant.preemptions
-    return preempted and current.live and (current.state != "draining" or returning(current))
+    return preempted and current.live and (current.state != "draining" or will_requeue(current))
 
 
 def leave_exit_code(handle: SlotHandle, code: int) -> bool:

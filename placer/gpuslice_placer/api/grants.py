@@ -439,4 +439,4 @@ def _is_undecided(grant: Grant) -> bool:
 
 
 def _is_yet_to_start(grant: Grant) -> bool:
-    return grant.state in ("pending", "preparing") or grant.returning
+    return grant.state in ("pending", "preparing") or grant.will_requeue

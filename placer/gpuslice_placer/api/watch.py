@@ -102,7 +102,7 @@ def _log_changes(changes: Changes, host_views: list[View]) -> None:
             log.info("service %s wants %s", name, counted(new.wanted, "replica"))
     for before, grant in changes.grants.values():
         if before is None or before.state != grant.state:
-            transient = grant.state in ("preparing", "draining") and not grant.returning
+            transient = grant.state in ("preparing", "draining") and not grant.will_requeue
             level = logging.DEBUG if transient else logging.INFO
             if log.isEnabledFor(level):
                 log.log(level, _log_line(grant))

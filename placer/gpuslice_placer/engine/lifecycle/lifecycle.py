@@ -300,7 +300,7 @@ class Lifecycle:
         is_late = exit_code is not None and stopped_as != "cancelled" and (grant.retry_due or grant.between_attempts)
         if grant.ending or is_late:
             return grant if changed is grant else self.put(changed)
-        if grant.returning and exit_code is None:
+        if grant.will_requeue and exit_code is None:
             stopped_as = stopped_as or "cancelled"
         return self.end(replace(changed, stopped_as=stopped_as or changed.stopped_as), "released")
 
@@ -422,14 +422,14 @@ class Lifecycle:
         if commands_succeeded(grant):
             if grant.exit_code is None:
                 grant = replace(grant, exit_code=0)
-            if grant.returning:  # It finished just as it was preempted, so there is nothing to run again.
+            if grant.will_requeue:  # It finished just as it was preempted, so there is nothing to run again.
                 grant = replace(grant, outcome="released", reason=None, promised=())
         if grant.retry_due and not self.retry_policy.wants_retry(grant):  # The last reports have changed its result.
             grant = replace(grant, retry_due=False)
         outcome = grant.outcome or "released"
         if grant.started_at is not None:
             self.state.changes.runs.append(self._run_until_now(grant, grant.gpu_seconds, outcome))
-        if grant.returning:
+        if grant.will_requeue:
             return self._requeue(grant)
         self._learner.departed(min(len(grant.slots), MAX_OBSERVED_MEMBERS))
         return self.put(replace(grant, state=outcome, ended_at=self.clock.now))

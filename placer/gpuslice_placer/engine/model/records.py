@@ -300,10 +300,10 @@ class Grant:
     @property
     def ending(self) -> bool:
         """Whether the grant is draining and will not be requeued."""
-        return self.state == "draining" and not self.returning
+        return self.state == "draining" and not self.will_requeue
 
     @property
-    def returning(self) -> bool:
+    def will_requeue(self) -> bool:
         """Whether the grant is draining, and will then be pending again: after a preemption, or by `retry_due`."""
         return self.state == "draining" and (self.retry_due or (self.outcome == "preempted" and self.request.requeue))
 

@@ -201,7 +201,9 @@ class Accounts:
             entry.use = self._plus(entry.use, slot)
             entry.nominated = self._plus(entry.nominated, slot)
         # A grant that is retried pauses first, so it is no demand yet.
-        needs_a_place = (grant.state == "pending" or (grant.returning and not grant.retry_due)) and not grant.promised
+        needs_a_place = (
+            grant.state == "pending" or (grant.will_requeue and not grant.retry_due)
+        ) and not grant.promised
         if needs_a_place and not self.is_forbidden(entry):
             if grant.state == "pending":
                 self._set_plan_flags(entry)
