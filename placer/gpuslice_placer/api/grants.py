@@ -262,7 +262,7 @@ class GrantApi:
 
     def _authorise(self, caller: Caller, request: Request, attempt: str = "", must_be_new: bool = False) -> Submission:
         """Return the request as the caller may submit it, or raise `BadInput` or `Denied`."""
-        check_names(request)
+        check_names(request, self._writer.engine.lifecycle.id_prefix)
         user = caller.acting_as(request.user)
         permitted = caller.permitted(request, self._writer.engine.config)
         return Submission(permitted, user, attempt, must_be_new, None if user == caller.user else caller.user)

@@ -14,7 +14,6 @@ Fields = Mapping[str, object]  # The fields that a client has set, not yet valid
 
 MAX_REQUEST_BYTES = 2**22
 DEFAULT_LIST_LIMIT = 100
-_SWEEP_ID = re.compile(r"sw-[0-9a-f]{8}-[0-9]+")
 
 
 class RawRequest(NamedTuple):
@@ -61,11 +60,11 @@ def stop_result(name: str | None) -> Result | None:
     return result
 
 
-def check_names(request: Request) -> None:
+def check_names(request: Request, id_prefix: str) -> None:
     """Raise BadInput if a new grant or its sweep would be named like a sweep's id, which it would hide.
 
-    `Request` does not check this, since a stored grant of an earlier release may have such a name.
+    Only ids with this placer's own prefix are refused, so a name that a program has always used stays valid.
     """
     for key, name in (("name", request.name), (f"tags.{NAME_TAG}", request.tags.get(NAME_TAG))):
-        if name and _SWEEP_ID.fullmatch(name):
+        if name and re.fullmatch(rf"sw-{id_prefix}-[0-9]+", name):
             raise BadInput(f"{key}: has the form of a sweep's id; choose another")

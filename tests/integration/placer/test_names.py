@@ -87,3 +87,4 @@ async def test_neither_a_grant_nor_a_sweep_may_be_named_like_a_sweeps_id(tmp_pat
         for fields in ({"name": sweep_id}, {"tags": {"sweep": sweep_id}}):
             with pytest.raises(BadInput, match="has the form of a sweep's id"):
                 await api.grants.acquire(BOB, raw(**fields, **WAITS))
+        assert (await api.grants.acquire(BOB, raw(name="sw-20260101-1", **WAITS))).live
