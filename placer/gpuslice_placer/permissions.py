@@ -4,7 +4,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, SchedulerConfig
+from gpuslice_placer.engine.model.membership import QueueAccess
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Service
 from gpuslice_shared.base.errors import Denied
 from gpuslice_shared.spec.fields import AnyCase, InputModel, Many, Name, Sha256, Text
@@ -26,6 +27,7 @@ class Token(Permits):
     sha256: Sha256
     user: Name
     role: Annotated[Role, AnyCase] = "user"
+    groups: Annotated[Many[Name], Field(max_length=256)] = ()  # They stand for the user's Unix groups.
 
     @property
     def id(self) -> str:
@@ -50,6 +52,7 @@ class Caller(NamedTuple):
     permits: Permits
     via: str  # For the audit log: the token or host that identified the caller, and the address.
     host: str | None = None  # The host whose agent vouches for the caller. None for a caller with a token.
+    groups: frozenset[str] | None = frozenset()  # The token's or the voucher's. None if the voucher does not tell.
 
     def audit_record(self, at: float, action: str, target: str, detail: str = "") -> AuditRecord:
         return AuditRecord(at, self.user, self.via, action, target, detail)
@@ -79,7 +82,8 @@ class Caller(NamedTuple):
                 raise Denied(
                     f"{kind} {owned.name!r} is {owned.user}'s; only they, a scheduler or an admin may change it"
                 )
-            self._require_queue(request.queue, config)
+            # Only the token's bounds count, so a scheduler can still end the work of someone who has left a group.
+            self.queue_access(config)._replace(exempt=True).require(request.queue)
         if self.host and any(set(part.hosts) != {self.host} for part in request.parts().values()):
             raise Denied(
                 f"{kind} {owned.name!r} was not asked for on {self.host} alone; changing it needs your own token"
@@ -96,15 +100,27 @@ class Caller(NamedTuple):
             raise Denied(f"user: only a scheduler or an admin may ask for another user, and {self._who}")
         return user or self.user
 
-    def permitted(self, request: Request, config: SchedulerConfig) -> Request:
-        """Return the request with its defaults narrowed to the caller's rights.
+    def queue_access(self, config: SchedulerConfig, user: str | None = None) -> QueueAccess:
+        """Return the caller's access to the queues, for work of their own or of `user`.
+
+        The placer cannot know another user's groups. So the groups of a scheduler's token count for all its users.
+        """
+        return QueueAccess(config, user or self.user, self.groups, self.permits.queues, exempt=self.role == "admin")
+
+    def permitted(self, request: Request, config: SchedulerConfig, user: str | None = None) -> Request:
+        """Return the request with a queue, and with its defaults narrowed to the caller's rights. `user` will own it.
 
         A request that explicitly asks for a host, queue or priority beyond those rights is refused.
         """
         if self.host:
             request = _confined_to(self.host, request)
-        if self.permits.queues:
-            self._require_queue(config.complete(request).queue, config)
+        access = self.queue_access(config, user)
+        if "queue" in request.model_fields_set:
+            if self.permits.queues:  # A misspelt queue gets its own message, and not one about the token's bounds.
+                config.require_queue(request.queue)
+            access.require(request.queue)
+        elif (queue := access.choose()) != DEFAULT_QUEUE:
+            request = request.model_copy(update={"queue": queue})
         maximum = self.permits.max_priority
         if maximum is not None:
             complete = config.complete(request)
@@ -113,11 +129,6 @@ class Caller(NamedTuple):
             elif request.priority > maximum:
                 request = request.model_copy(update={"priority": maximum})
         return request
-
-    def _require_queue(self, queue: str, config: SchedulerConfig) -> None:
-        allowed = self.permits.queues
-        if allowed and not any(name in allowed for name, _ in config.lineage(queue)):
-            raise Denied(f"queue: {self.user} may use only {', '.join(allowed)}, not {queue}; name one with `--queue`")
 
     @property
     def _who(self) -> str:

@@ -17,6 +17,7 @@ from gpuslice_shared.spec.fields import (
     InputModel,
     KeyProblem,
     Labels,
+    Many,
     MayBeEmpty,
     Mode,
     Name,
@@ -43,6 +44,9 @@ class QueueSpec(Bounds):
     """The settings of one queue."""
 
     parent: Name | None = None
+    # With either of these, only they may use the queue and its children. An empty list names nobody.
+    groups: Annotated[Many[Name], Field(max_length=256)] | None = None
+    users: Annotated[Many[Name], Field(max_length=4096)] | None = None
     weight: Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)] = 1
     priority: Priority = 0
     min_runtime: DurationOrZero = 0
@@ -55,6 +59,11 @@ class QueueSpec(Bounds):
     max_grace: DurationOrZero | None = None
     separate: bool = False
     release_idle_after: DurationOrZero | None = None
+
+    @property
+    def has_members(self) -> bool:
+        """Whether the queue is only for its `groups` and `users`."""
+        return self.groups is not None or self.users is not None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
