@@ -7,11 +7,13 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from gpuslice_placer.engine.cluster.state import RecordKind
+from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.records import HostRecord, Service
 from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.store import schema
 from gpuslice_placer.store.rows import grant_row, without_nul
 
+BOOKING = TypeAdapter(Booking)
 HOST = TypeAdapter(HostRecord)
 SERVICE = TypeAdapter(Service)
 SWEEP = TypeAdapter(Sweep)
@@ -54,5 +56,10 @@ STORED_KINDS: dict[RecordKind, StoredKind] = {
     ),
     "sweeps": StoredKind(
         schema.sweeps, _sweep_row, "Its jobs go on, and are counted anew. An update of its max_running is lost."
+    ),
+    "bookings": StoredKind(
+        schema.bookings,
+        lambda name, booking: {"name": name, "record": BOOKING.dump_json(booking).decode()},
+        "Create the booking again. One from the config comes back by itself.",
     ),
 }

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 import sqlalchemy as sa
 from pydantic import TypeAdapter, ValidationError
 
+from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.records import Grant, HostRecord, Service
 from gpuslice_placer.engine.model.sweep import Sweep, SweepKey
 from gpuslice_placer.permissions import StoredToken
-from gpuslice_placer.store.kinds import HOST, SERVICE, SWEEP
+from gpuslice_placer.store.kinds import BOOKING, HOST, SERVICE, SWEEP
 from gpuslice_placer.store.rows import GRANT
-from gpuslice_placer.store.schema import audit, cluster, grants, hosts, services, sweeps, tokens
+from gpuslice_placer.store.schema import audit, bookings, cluster, grants, hosts, services, sweeps, tokens
 from gpuslice_shared.base.errors import Error
 from gpuslice_shared.base.states import LIVE_STATES, STATES
+from gpuslice_shared.base.time_zones import checked_zone
 
 _TOKEN = TypeAdapter(StoredToken)
 _MAX_NAMED_ROWS = 5
@@ -42,12 +44,13 @@ class _Unusable(Exception):
 
 @dataclass
 class LiveRecords:
-    """The hosts, services, live grants and live sweeps in a database. Together, those not damaged are consistent."""
+    """The hosts, services, bookings, live grants and live sweeps in a database. Those not damaged are consistent."""
 
     hosts: dict[str, HostRecord] = field(default_factory=dict)  # By name, and in that order.
     services: dict[str, Service] = field(default_factory=dict)  # By name.
     grants: dict[tuple[str, str], Grant] = field(default_factory=dict)  # By user and name, oldest first.
     sweeps: dict[SweepKey, Sweep] = field(default_factory=dict)
+    bookings: list[Booking] = field(default_factory=list)
     damaged: list[DamagedRow] = field(default_factory=list)
 
     def require_undamaged(self, database_name: str) -> None:
@@ -80,6 +83,7 @@ def read(db: sa.Connection) -> LiveRecords:
                 found.sweeps[sweep.key] = sweep
         except _Unusable as error:
             found.damaged.append(DamagedRow(sweeps, row, f"{row.user}'s sweep {row.name!r}", str(error)))
+    _read_bookings(db, found)
     live_rows = _select(db, grants).where(grants.c.ended_at.is_(None)).order_by(grants.c.created_at)
     for row in db.execute(live_rows):
         try:
@@ -92,6 +96,14 @@ def read(db: sa.Connection) -> LiveRecords:
             if not is_history:
                 found.damaged.append(DamagedRow(grants, row, f"{row.user}'s grant {row.name!r}, {row.id},", str(error)))
     return found
+
+
+def _read_bookings(db: sa.Connection, found: LiveRecords) -> None:
+    for row in _rows(db, bookings):
+        try:
+            found.bookings.append(_booking(row))
+        except _Unusable as error:
+            found.damaged.append(DamagedRow(bookings, row, f"booking {row.name!r}", str(error)))
 
 
 def read_tokens(db: sa.Connection) -> tuple[list[StoredToken], list[DamagedRow]]:
@@ -170,6 +182,17 @@ def _service(row: sa.Row[Any]) -> Service:
     if not {service.revision, service.target} <= service.revisions.keys():
         raise _Unusable("it lacks the spec of a revision that it runs")
     return service
+
+
+def _booking(row: sa.Row[Any]) -> Booking:
+    booking = _parse(BOOKING, row.record)
+    if booking.name != row.name:
+        raise _Unusable("its name does not match its record")
+    try:
+        checked_zone(booking.time_zone)
+    except Error as error:
+        raise _Unusable(str(error)) from None
+    return booking
 
 
 def _sweep(row: sa.Row[Any], others: LiveRecords) -> Sweep:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "10"
+REVISION = "11"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -19,6 +19,12 @@ hosts = sa.Table(
 )
 services = sa.Table(
     "services",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("record", sa.Text, nullable=False),
+)
+bookings = sa.Table(
+    "bookings",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("record", sa.Text, nullable=False),

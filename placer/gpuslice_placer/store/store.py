@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import sqlalchemy as sa
 
 from gpuslice_placer.engine.cluster.state import Changes
+from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.notifications import OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Service
 from gpuslice_placer.engine.model.sweep import Sweep
@@ -41,6 +42,7 @@ class Loaded(NamedTuple):
     grants: list[Grant]  # The live ones, oldest first.
     services: list[Service]
     sweeps: list[Sweep]  # The live ones.
+    bookings: Sequence[Booking] = ()
 
 
 class Store:
@@ -126,7 +128,7 @@ class Store:
         found.require_undamaged(self._database.name)
         live_grants, sweeps = list(found.grants.values()), list(found.sweeps.values())
         sweeps += unrecorded_sweeps.rebuild(self.history, live_grants, sweeps)
-        return Loaded(found.hosts, live_grants, list(found.services.values()), sweeps)
+        return Loaded(found.hosts, live_grants, list(found.services.values()), sweeps, found.bookings)
 
     def commit(self, changes: Changes) -> None:
         """Store the changes and their audit records in one transaction."""

@@ -93,8 +93,8 @@ class Writer:
 
     def _load(self, store: Store) -> None:
         """Give the engine the live records, and the history from which it derives prices and fair share."""
-        hosts, grants, services, sweeps = store.load()
-        recovery.load(self.engine, hosts, grants, services, sweeps)
+        hosts, grants, services, sweeps, bookings = store.load()
+        recovery.load(self.engine, hosts, grants, services, sweeps, bookings)
         recent = store.recent(WINDOW)
         self.stored_times = StoredTimes.of(grants, recent)
         for grant in recent:

@@ -256,7 +256,7 @@ def test_postgresql_migrates_its_own_ended_grants(server):
         store.commit(storing(grants))
     location.sql("""
         ALTER TABLE grants DROP queue, DROP search_terms, DROP result;
-        DROP TABLE sweeps;
+        DROP TABLE sweeps, bookings;
         ALTER TABLE runs DROP saved_gpu_seconds;
         DROP TABLE outbox, alerts;
         ALTER INDEX ix_grants_name_created_at RENAME TO ix_grants_name;

@@ -1,6 +1,6 @@
 """The placer's records, the allocations that follow from them, and the log of changes.
 
-Every lasting change goes through `put`, `put_host`, `put_service` or `put_sweep`, and can be undone.
+Every lasting change goes through `put`, `put_host`, `put_service`, `put_sweep` or `put_booking`, and can be undone.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.host_index import HostIndex
 from gpuslice_placer.engine.cluster.names import NameIndex
 from gpuslice_placer.engine.cluster.sweep_jobs import SweepJobs
+from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.notifications import Notification, OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Run, Service, Slot
 from gpuslice_placer.engine.model.steps import StepCounter
@@ -23,7 +24,7 @@ _After = TypeVar("_After")
 
 # The kinds of record, in the order in which an undo puts them back. Each has a log of the same name in `Changes`, an
 # entry in `State._kinds`, and one in the store's `STORED_KINDS`.
-RecordKind = Literal["hosts", "grants", "services", "sweeps"]
+RecordKind = Literal["hosts", "grants", "services", "sweeps", "bookings"]
 RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
 
 
@@ -45,6 +46,7 @@ class Changes:
     hosts: dict[str, tuple[HostRecord | None, HostRecord | None]] = field(default_factory=dict)
     services: dict[str, tuple[Service | None, Service | None]] = field(default_factory=dict)
     sweeps: dict[str, tuple[Sweep | None, Sweep]] = field(default_factory=dict)
+    bookings: dict[str, tuple[Booking | None, Booking | None]] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)  # The runs that have ended.
     audit_records: list[AuditRecord] = field(default_factory=list)
     notifications: list[Notification] = field(default_factory=list)  # Those that do not follow from a record.
@@ -97,6 +99,7 @@ class State:
     records_version    `put_host`                                 `Explainer`, `Accounts`, `FleetCapacity`,
                                                                   `ServiceController`, `CurveReservations` and
                                                                   `PlannedJobs`, since the hardware may have changed
+    bookings_version   `put_booking`                              Whatever is derived from the bookings
     HostIndex.clock    A `HostIndex.sync` that has work to do     `Ranker`, to score only the hosts that changed
     HostIndex.layout   A `sync` that assigns the rows anew        `Ranker` and `PendingIndex`, to drop what is by row
 
@@ -124,12 +127,14 @@ class State:
         self.grants: dict[str, Grant] = {}  # The live grants, by id.
         self.services: dict[str, Service] = {}  # By name.
         self.sweeps: dict[str, Sweep] = {}  # The live sweeps, by id.
+        self.bookings: dict[str, Booking] = {}  # By name. Some may be over.
         # Replay makes deep copies of the engine, in which a lambda or `self.grants.get` would still read the original.
         self._kinds: dict[RecordKind, _Kind] = {
             "hosts": _Kind(self._host_record, self._swap_host),
             "grants": _Kind(partial(dict.get, self.grants), self._swap_grant),
             "services": _Kind(partial(dict.get, self.services), self._swap_service),
             "sweeps": _Kind(partial(dict.get, self.sweeps), self._swap_sweep),
+            "bookings": _Kind(partial(dict.get, self.bookings), self._swap_booking),
         }
 
         self.names = NameIndex()  # The live grants, by name and user.
@@ -149,6 +154,7 @@ class State:
 
         self.version = 0
         self.records_version = 0
+        self.bookings_version = 0
         self.dirty_hosts: set[str] = set()
         self.freed_hosts: set[str] = set()  # The hosts on which a pending grant may now fit.
         self.dirty_grants: dict[str, None] = {}  # An ordered set of ids.
@@ -195,6 +201,10 @@ class State:
         self._put("sweeps", sweep.id, sweep)
         for observe in self.sweep_observers:
             observe(sweep)
+
+    def put_booking(self, name: str, booking: Booking | None) -> None:
+        """Add or replace a booking, or with None remove it."""
+        self._put("bookings", name, booking)
 
     def _host_record(self, name: str) -> HostRecord | None:
         return self.hosts[name].record if name in self.hosts else None
@@ -250,6 +260,13 @@ class State:
             self.services.pop(name, None)
         self.dirty_services.add(name)
         self.services_changed = True
+
+    def _swap_booking(self, name: str, booking: Booking | None) -> None:
+        if booking:
+            self.bookings[name] = booking
+        else:
+            self.bookings.pop(name, None)
+        self.bookings_version += 1
 
     def _swap_sweep(self, sweep_id: str, sweep: Sweep | None) -> None:
         old = self.sweeps.pop(sweep_id, None)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.engine import Engine
+from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.records import Device, Grant, HostRecord, Service, Slot, replace
 from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_shared.protocol.messages import Report, SlotSpec, SlotStatus
@@ -22,6 +23,7 @@ def load(
     grants: Sequence[Grant],
     services: Sequence[Service] = (),
     sweeps: Sequence[Sweep] = (),
+    bookings: Sequence[Booking] = (),
 ) -> None:
     """Fill a new engine with the stored records. Every host is down until its agent reports."""
     for service in services:
@@ -31,6 +33,8 @@ def load(
         engine.state.hosts[name].heard_at = engine.timers.connected_time(engine.now)
     for sweep in sweeps:
         engine.state.put_sweep(sweep)
+    for booking in sorted(bookings, key=lambda booking: (booking.created_at, booking.name)):
+        engine.state.put_booking(booking.name, booking)
     engine.timers.unverified = {grant.id for grant in grants if grant.slots}
     latest = max((max(grant.waits_since, grant.interval_start or grant.started_at or 0) for grant in grants), default=0)
     for grant in map(_without_early_readiness, grants):

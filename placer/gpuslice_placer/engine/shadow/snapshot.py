@@ -48,6 +48,7 @@ class Snapshot:
         self.grants = state.grants.copy()
         self.services = state.services.copy()
         self.sweeps = state.sweeps.copy()
+        self.bookings = state.bookings.copy()
 
         self.ids = live.lifecycle.ids
         self.scheduler = scheduler.saved_state()
@@ -87,6 +88,7 @@ class Shadow:
             _load_host(engine, name, facts)
         _load_records(engine, "services", engine.state.services, snapshot.services)
         _load_records(engine, "sweeps", engine.state.sweeps, snapshot.sweeps)
+        _load_records(engine, "bookings", engine.state.bookings, snapshot.bookings)
         engine.scheduler.sync()
         engine.calendar.planned_jobs.restore(snapshot.day_plan)
         _add_missing_grants(engine, snapshot)
