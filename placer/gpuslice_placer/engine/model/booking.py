@@ -6,6 +6,7 @@ from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
+from gpuslice_placer.engine.model.booked_room import BookedGpus, Room
 from gpuslice_shared.base.calendar_times import calendar_time
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.time_zones import format_time, from_wall_time
@@ -48,6 +49,16 @@ class Booking:
     created_by: str = ""  # Empty for one from a file.
     configured: bool = False  # Whether it comes from the config or a fleet file, and so changes only with that.
     spec: str = ""  # Its `BookingSpec` as JSON, by which a repeated call or an unchanged config entry is recognised.
+    room: Room | None = None  # The GPUs that it holds. The engine gives a new booking its room at the next `reconcile`.
+
+    def gpus_in(self, occurrence: Occurrence) -> BookedGpus:
+        """Return the GPUs that it holds in an occurrence that is not over. They may be fewer than were booked."""
+        return self.room.gpus_in(occurrence.number) if self.room else ()
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be kept, as a sentence for people, or None."""
+        return self.room.problem if self.room else None
 
     @cached_property
     def ends_at(self) -> float:
