@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from gpuslice_placer.agent_link import AgentLink
 from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.use_cases import UseCases
-from gpuslice_placer.background import day_planning, metric_queries
+from gpuslice_placer.background import bookings, day_planning, metric_queries
 from gpuslice_placer.background.maintenance import Maintenance
 from gpuslice_placer.background.metrics import Metrics
 from gpuslice_placer.config import DEFAULT_PATH, PlacerConfig
@@ -112,6 +112,7 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
         async with asyncio.TaskGroup() as tasks:
             background = [
                 tasks.create_task(writer.run(), name="writer"),
+                tasks.create_task(bookings.run(writer), name="bookings"),
                 tasks.create_task(writer.searcher.run_cycles(), name="long scheduling cycles"),
                 tasks.create_task(link.run(), name="MQTT link"),
                 tasks.create_task(notifier.run(), name="notifications"),

@@ -220,6 +220,10 @@ class Fleet(SchedulerConfig):
                 if name in seen:
                     raise KeyProblem("hosts", f"two hosts are named {name}")
                 seen.add(name)
+        for index, booking in enumerate(self.bookings):
+            for name in booking.hosts:
+                if name not in seen:
+                    raise KeyProblem(("bookings", index, "hosts"), f"no host is named {name!r}")
         return self
 
     def by_name(self) -> dict[str, HostSpec]:

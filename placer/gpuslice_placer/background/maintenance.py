@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from gpuslice_placer.api.tokens import Tokens
+from gpuslice_placer.background import bookings
 from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.config import SchedulerConfig
@@ -66,6 +67,7 @@ class Maintenance:
 
         def apply(engine: Engine) -> None:
             engine.reconfigure(config)
+            bookings.follow_config(engine)
             self._writer.audit(PLACER, "reload", str(self._path))
 
         self._writer.apply(apply)

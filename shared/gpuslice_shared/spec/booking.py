@@ -58,6 +58,11 @@ class BookingSpec(InputModel):
     note: Text = ""
     time_zone: Annotated[Name, AfterValidator(checked_zone)] | None = None  # None means the placer's.
 
+    @property
+    def canonical(self) -> str:
+        """The spec as JSON, which is equal for equal specs."""
+        return self.model_dump_json(exclude_defaults=True)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.maintenance and (self.user or self.queue):

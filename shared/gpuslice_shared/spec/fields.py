@@ -163,7 +163,7 @@ def _is_list(kind: object) -> bool:
 class KeyProblem(ValueError):
     """An error by which a validator of a whole model names the key at fault, so that its line can be shown."""
 
-    def __init__(self, key: str | tuple[str, ...], message: str) -> None:
+    def __init__(self, key: str | tuple[str | int, ...], message: str) -> None:
         super().__init__(message)
         self.path = (key,) if isinstance(key, str) else key
 

@@ -6,11 +6,12 @@ from typing import Self
 from uuid import NAMESPACE_OID, uuid5
 
 from gpuslice_placer.engine.engine import Engine
-from gpuslice_placer.engine.handlers import agent_reports, resize
+from gpuslice_placer.engine.handlers import agent_reports, bookings, resize
 from gpuslice_placer.engine.model.records import Device, Grant, Slot, replace
 from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.engine.shadow.forecast import Forecast, compute, confirmed_slot
 from gpuslice_placer.engine.shadow.snapshot import Shadow, Snapshot
+from gpuslice_shared.base.errors import BadInput
 from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay.copying import deep_copy
 from gpuslice_sim.replay.fake_runners import FakeRunners
@@ -36,6 +37,8 @@ class OfflineFleet:
         for name, spec in fleet.by_name().items():
             described = inventory(name, spec)
             agent_reports.apply_report(self.engine, name, described, idle_report(described))
+        if problems := bookings.follow_config(self.engine):
+            raise BadInput(problems[0])
         self.reconcile()
 
     def copy(self) -> Self:

@@ -137,7 +137,7 @@ def booking_of(spec: BookingSpec, now: float, default_zone: str = "UTC", created
         created_at=now,
         created_by=created_by or "",
         configured=created_by is None,
-        spec=spec.model_dump_json(exclude_defaults=True),
+        spec=spec.canonical,
     )
 
 

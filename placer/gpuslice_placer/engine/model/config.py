@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from gpuslice_placer.engine.model.serving_config import ServingSettings
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.gpu_names import words
-from gpuslice_shared.base.units import format_duration
+from gpuslice_shared.base.units import DAY, format_duration
+from gpuslice_shared.spec.booking import MAX_BOOKINGS, BookingSpec
 from gpuslice_shared.spec.fields import (
     AnyCase,
     Duration,
@@ -106,6 +107,20 @@ class SchedulerConfig(InputModel):
     release_idle_after: DurationOrZero = 0
     planning: Annotated[Planning, _JUST_ENABLED] = Planning.model_construct(enabled=False)
     serving: Annotated[ServingSettings, MayBeEmpty] = Field(default_factory=ServingSettings)
+    bookings: Annotated[tuple[BookingSpec, ...], Field(max_length=MAX_BOOKINGS)] = ()
+    booking_lead: DurationOrZero = 7 * DAY  # Work with no time limit is kept off booked room from so long before.
+
+    @model_validator(mode="after")
+    def _bookings_are_consistent(self) -> Self:
+        """Check that each booking has a name of its own, and that its queue exists."""
+        names = set()
+        for index, spec in enumerate(self.bookings):
+            if spec.name in names:
+                raise KeyProblem(("bookings", index, "name"), f"two bookings are named {spec.name}")
+            names.add(spec.name)
+            if spec.queue not in (None, DEFAULT_QUEUE, *self.queues):
+                raise KeyProblem(("bookings", index, "queue"), _unknown("queue", str(spec.queue), list(self.queues)))
+        return self
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
