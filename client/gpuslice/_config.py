@@ -4,6 +4,7 @@ The file is checked by hand and not with pydantic, which would slow the start of
 """
 
 import os
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,8 @@ _KEYS = ("placer", "token", "ca", "agents", "via")
 _IGNORED_PREFIXES = ("x-", ".", "$schema")  # Such keys hold YAML anchors, or are for an editor.
 SITE = Path("/etc/gpuslice")
 ADMIN_FILE = "admin.yaml"
+_PEM_START = "-----BEGIN "
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----\s*?\n[A-Za-z0-9+/=\s]+\n-----END CERTIFICATE-----")
 
 
 class ClientConfig(NamedTuple):
@@ -22,7 +25,7 @@ class ClientConfig(NamedTuple):
 
     placers: tuple[str, ...]
     token: str | None  # Without a token, this host's agent vouches for the user.
-    ca: Path | None
+    ca: Path | str | None  # The file of the CA's certificate, or the certificate itself as PEM text.
     agents: dict[str, Path]  # The agent's socket for each host that `gpuslice up` runs here.
     via: str | None = None  # The host that takes detached jobs over ssh. With it, `placers` may be empty.
 
@@ -45,6 +48,12 @@ def addresses(given: object) -> tuple[str, ...]:
     if not (isinstance(listed, list | tuple) and listed and all(isinstance(a, str) and a.strip() for a in listed)):
         raise BadInput("placer: is required, as HOST:PORT or a list of such")
     return tuple(address.strip() for address in listed)
+
+
+def certificates(ca: Path | str) -> str:
+    """Return the certificates of a config's `ca` as PEM text, without anything else that its file holds."""
+    text = read_bytes(ca).decode(errors="replace") if isinstance(ca, Path) else ca
+    return "".join(f"{line}\n" for found in _CERTIFICATE.findall(text) for line in found.splitlines())
 
 
 def default_dir() -> Path:
@@ -91,11 +100,15 @@ def load(path: Path | None = None) -> ClientConfig:
     agents = content.get("agents") or {}
     if not (isinstance(agents, dict) and all(isinstance(socket, str) for socket in agents.values())):
         raise problem("agents", "must map each host's name to the path of its socket")
-    ca = content.get("ca", "").strip()
+    ca = content.get("ca", "").strip() or None
+    if ca and _PEM_START not in ca:
+        ca = path.parent / Path(ca).expanduser()
+    elif ca and not _CERTIFICATE.search(ca):
+        raise problem("ca", "the certificate is cut short or has lost its line breaks; write it whole, after `ca: |`")
     return ClientConfig(
         placers=placers,
         token=content.get("token", "").strip() or None,
-        ca=path.parent / Path(ca).expanduser() if ca else None,
+        ca=ca,
         agents={host: Path(socket) for host, socket in agents.items()},
         via=content.get("via", "").strip() or None,
     )

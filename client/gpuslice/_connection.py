@@ -70,7 +70,8 @@ class Access:
         with _grpc_log.level_applied():
             if self.ca is None:
                 return [plain(address, options) for address in self.addresses]
-            trusted = grpc.ssl_channel_credentials(read_bytes(self.ca))
+            pem = read_bytes(self.ca) if isinstance(self.ca, Path) else self.ca.encode()
+            trusted = grpc.ssl_channel_credentials(pem)
             return [secure(address, trusted, options) for address in self.addresses]
 
     def pass_over(self, failed: int, silent_s: float = 0) -> None:

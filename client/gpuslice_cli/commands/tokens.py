@@ -1,16 +1,23 @@
 """The commands for access control: the `token` group, and `audit`."""
 
+import re
+import textwrap
 from typing import Any
 
 import click
 
-from gpuslice._models import Token
+from gpuslice import _config
+from gpuslice._models import NewToken, Token
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.commands.report import parse_time
 from gpuslice_cli.render.fleet import draw_table
 from gpuslice_cli.render.text import local_time, print_json
+from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.stderr import say
+from gpuslice_shared.base.yaml_files import as_yaml
+
+_LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\])(:|$)")
 
 
 @click.group()
@@ -27,16 +34,36 @@ def token() -> None:
 @click.option("--max-priority", type=int)
 @click.option("--lifetime", metavar="DURATION", help="[default: until it is revoked]")
 @click.option("--note", default="", help="What it is for.")
+@click.option("--client-config", is_flag=True, help="Print a whole client.yaml, with the placers and their CA.")
 @options.as_json
-def create(user: str, as_json: bool, **flags: Any) -> None:
+def create(user: str, client_config: bool, as_json: bool, **flags: Any) -> None:
     """Print a new token for USER, a login name on the GPU hosts. It is shown only this once."""
+    if client_config and as_json:
+        raise BadInput("--client-config: prints YAML, so it does not go with --json")
     with Client() as client:
         new = client.create_token(user, **options.given(flags))
     if as_json:
         print_json(new)
         return
+    if client_config:
+        _print_client_config(new)
+        return
     say(f"token {new.token.id}; it goes into a client.yaml of mode 0600, as `token:`")
     click.echo(new.secret)
+
+
+def _print_client_config(new: NewToken) -> None:
+    """Print a client.yaml that has the new token, and reaches the placers as the caller's own file does."""
+    own = _config.load()
+    say(f"token {new.token.id}; {new.token.user} saves this as ~/.config/gpuslice/client.yaml, with mode 0600")
+    content: dict[str, object] = {"placer": list(own.placers), "token": new.secret}
+    if all(map(_LOOPBACK.match, own.placers)):
+        say("your own client.yaml names the placer by a loopback address, so this one works only on this machine")
+        if own.agents:
+            content["agents"] = {host: str(socket) for host, socket in own.agents.items()}
+    click.echo(as_yaml(content), nl=False)
+    if own.ca:
+        click.echo("ca: |\n" + textwrap.indent(_config.certificates(own.ca), "  "), nl=False)
 
 
 def _describe_limits(token: Token) -> str:

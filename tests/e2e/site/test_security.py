@@ -14,7 +14,7 @@ import aiomqtt
 import grpc
 import pytest
 
-from gpuslice import Blocked, Client, Denied, Unavailable
+from gpuslice import BadInput, Blocked, Client, Denied, Unavailable
 from gpuslice_agent.config import AgentConfig
 from gpuslice_shared.base import tokens
 from gpuslice_shared.base.agent_socket import ask_agent
@@ -108,6 +108,23 @@ def test_a_revoked_token_is_refused_at_once_in_its_streams_and_after_a_restart(s
         with pytest.raises(Denied, match="revoked"):
             bob.status()
     assert not [path for path in site.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+
+
+def test_a_printed_client_config_needs_no_other_file(site, tmp_path):
+    printed = site.admin("token", "create", "cat", "--role", "viewer", "--client-config").stdout
+    assert str(site.folder) not in printed
+    assert "PRIVATE KEY" not in printed
+    path = tmp_path / "client.yaml"
+    for saved in (printed, printed.replace("\n", "\r\n")):
+        path.write_text(saved)
+        with Client(path) as cat:
+            assert cat.status().hosts
+            with pytest.raises(Denied, match="cat's viewer token"):
+                cat.tokens()
+    for damaged in (printed[:-40], printed.replace("ca: |", "ca: >")):
+        path.write_text(damaged)
+        with pytest.raises(BadInput, match="ca: the certificate is cut short or has lost its line breaks"):
+            Client(path)
 
 
 def test_tokens_expire_and_leave_with_a_reload_but_the_last_admin_stays(site, admin):
