@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpuslice._checkpoint import checkpointed
     from gpuslice._frameworks import fit_tensorflow, fit_torch, memory_fraction, slot_environment
     from gpuslice._models import (
+        AllowedUser,
         AuditEntry,
         Block,
         Capacity,
@@ -68,12 +69,14 @@ if TYPE_CHECKING:
         Token,
         Totals,
         Usage,
+        UserRemoval,
         Waste,
         WastefulGrant,
     )
     from gpuslice._sync import Client
 
 __all__ = [
+    "AllowedUser",
     "AsyncClient",
     "AuditEntry",
     "BadInput",
@@ -134,6 +137,7 @@ __all__ = [
     "Totals",
     "Unavailable",
     "Usage",
+    "UserRemoval",
     "Waste",
     "WastefulGrant",
     "checkpointed",

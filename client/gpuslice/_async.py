@@ -13,6 +13,7 @@ import grpc
 from gpuslice._agent import adopt
 from gpuslice._connection import Access
 from gpuslice._models import (
+    AllowedUser,
     AuditEntry,
     Capacity,
     Change,
@@ -35,6 +36,7 @@ from gpuslice._models import (
     Snapshot,
     Sweep,
     Token,
+    UserRemoval,
     Waste,
     from_message,
 )
@@ -269,6 +271,15 @@ class AsyncClient:
 
     async def revoke_token(self, token_id: str) -> Token:
         return await self._run(self._flows.revoke_token(token_id))
+
+    async def remove_user(self, user: str) -> UserRemoval:
+        return await self._run(self._flows.remove_user(user))
+
+    async def allow_user(self, user: str) -> AllowedUser:
+        return await self._run(self._flows.allow_user(user))
+
+    async def removed_users(self) -> list[str]:
+        return await self._run(self._flows.removed_users())
 
     async def audit(
         self, *, since: float | None = None, user: str | None = None, limit: int | None = None

@@ -340,6 +340,26 @@ class NewToken:
 
 
 @dataclass(frozen=True, kw_only=True)
+class UserRemoval:
+    """What the removal of a user has revoked and ended. `grants` is a count, without the services' replicas."""
+
+    user: str
+    tokens: tuple[str, ...]
+    grants: int
+    services: tuple[str, ...]
+    bookings: tuple[str, ...]
+    configured_bookings: tuple[str, ...]  # These stay until they leave the placer's config.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllowedUser:
+    """A user who is not barred, and whether they were until now."""
+
+    user: str
+    was_removed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class AuditEntry:
     """One entry of the audit log: who did what, when and from where."""
 

@@ -448,6 +448,16 @@ class Flows:
     def revoke_token(self, token_id: str) -> Flow[_models.Token]:
         return self._model("RevokeToken", pb.TokenRef(id=token_id))
 
+    def remove_user(self, user: str) -> Flow[_models.UserRemoval]:
+        return self._model("RemoveUser", build_message(pb.UserRef, {"user": user}), None)
+
+    def allow_user(self, user: str) -> Flow[_models.AllowedUser]:
+        return self._model("AllowUser", build_message(pb.UserRef, {"user": user}))
+
+    def removed_users(self) -> Flow[list[str]]:
+        answer = yield from self.call("ListRemovedUsers", pb.ListRemovedUsersRequest())
+        return list(answer.users)
+
     def audit(self, since: float | None, user: str | None, limit: int | None) -> Flow[list[_models.AuditEntry]]:
         message = build_message(pb.AuditRequest, {"since": since, "user": user, "limit": limit})
         pages = yield from self._pages("ListAudit", message, "entries", None)

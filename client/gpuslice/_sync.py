@@ -325,6 +325,18 @@ class Client:
         """Revoke the token with this id."""
         return self._run(self._flows.revoke_token(token_id))
 
+    def remove_user(self, user: str) -> _models.UserRemoval:
+        """Bar a user, revoke their tokens, and end their grants, services and bookings. Admins only."""
+        return self._run(self._flows.remove_user(user))
+
+    def allow_user(self, user: str) -> _models.AllowedUser:
+        """Lift a user's bar. Their tokens stay revoked. Admins only."""
+        return self._run(self._flows.allow_user(user))
+
+    def removed_users(self) -> list[str]:
+        """List the users who are barred. Admins only."""
+        return self._run(self._flows.removed_users())
+
     def audit(
         self, *, since: float | None = None, user: str | None = None, limit: int | None = None
     ) -> list[_models.AuditEntry]:

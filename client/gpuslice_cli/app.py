@@ -51,12 +51,14 @@ _MODULES = {
     "gpuslice_admin.commands.slurm": ("slurm",),
     "gpuslice_admin.commands.database": ("db",),
     "gpuslice_cli.commands.tokens": ("token", "audit"),
+    "gpuslice_cli.commands.users": ("user",),
     "gpuslice_cli.commands.notify": ("notify",),
     "gpuslice_cli.commands.shell": ("schema", "completion"),
 }
 # These commands say that they still wait when a call takes long. Most others run a program, draw a screen or serve, and
 # leave standard error to that.
 _WITH_PROGRESS = (
+    "user",
     *("acquire", "show", "explain", "renew", "update", "release", "list", "logs", "wait", "cancel"),
     *("status", "capacity", "partition", "host", "queues", "defrag", "report", "whatif", "plan", "token", "audit"),
     "notify",

@@ -264,6 +264,7 @@ class GrantApi:
         """Return the request as the caller may submit it, or raise `BadInput` or `Denied`."""
         check_names(request, self._writer.engine.lifecycle.id_prefix)
         user = caller.acting_as(request.user)
+        self._writer.require_not_removed(user)
         permitted = caller.permitted(request, self._writer.engine.config)
         return Submission(permitted, user, attempt, must_be_new, None if user == caller.user else caller.user)
 
@@ -291,7 +292,7 @@ class GrantApi:
         """Place the requests on a shadow engine, and return the grants as they are now."""
         grants = await self._writer.searcher.submit(
             submissions,
-            check=lambda engine: self._check_max_pending(engine, submissions),
+            check=lambda engine: self._check_users(engine, submissions),
             stored=lambda grant: self._audit_acquire(caller, grant),
         )
         # Some were stored many events ago, and may even have ended since.
@@ -328,7 +329,7 @@ class GrantApi:
 
     def _acquire_and_audit(self, engine: Engine, caller: Caller, submissions: Sequence[Submission]) -> list[Grant]:
         """Acquire the grants. Each new one gets an audit record; a repeat of an earlier call gets none."""
-        self._check_max_pending(engine, submissions)
+        self._check_users(engine, submissions)
         existing = (engine.state.names.of(submission.user, submission.request.name) for submission in submissions)
         audited = {grant.id for grant in existing if grant}
         grants = engine.acquire(submissions)
@@ -339,6 +340,12 @@ class GrantApi:
     def _audit_acquire(self, caller: Caller, grant: Grant) -> None:
         detail = f"{grant.name} for {grant.user} in {grant.request.queue}: {grant.state}"
         self._writer.audit(caller, "acquire", grant.id, detail)
+
+    def _check_users(self, engine: Engine, submissions: Sequence[Submission]) -> None:
+        """Check the owners again just before their grants are made, since a call may have waited until then."""
+        for user in {submission.user for submission in submissions}:
+            self._writer.require_not_removed(user)
+        self._check_max_pending(engine, submissions)
 
     def _check_max_pending(self, engine: Engine, submissions: Sequence[Submission]) -> None:
         """Raise `Blocked` if the new requests that may wait would take a user past `max_pending`."""

@@ -63,6 +63,7 @@ class ServiceApi:
             user = spec.replica.user or default_user
             if user != caller.user:
                 caller.require_admin()  # The service's command will run as that user, so a scheduler may not.
+            self._writer.require_not_removed(user)
             services.check_apply(engine, spec, user)
             if old:
                 caller.require_owner(old, config)

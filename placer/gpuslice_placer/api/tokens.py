@@ -17,6 +17,7 @@ from gpuslice_shared.base.errors import BadInput, Blocked, Denied, NotFound, Una
 from gpuslice_shared.spec.fields import Duration, InputModel, Name
 
 _NAME: TypeAdapter[str] = TypeAdapter(Name)
+_EXPIRED = "has expired"
 
 
 class Unauthenticated(Denied):
@@ -47,7 +48,7 @@ class Tokens:
         self._stored = {token.sha256: token for token in stored}
         self._configured = _configured(config)
         self._local_users = config.local_users
-        # Without this lock, two calls at once could revoke the last two admin tokens.
+        # Without this lock, two calls at once could revoke the last two admin tokens, or a removal miss a new token.
         self._revoking = asyncio.Lock()
 
     def authenticate(self, secret: str | None, peer: str = "", *, allow_voucher: bool = True) -> Caller:
@@ -69,7 +70,7 @@ class Tokens:
         caller = Caller(token.user, token.role, token, f"token {token.id}{origin}")
         if problem := self._why_invalid(token):
             # A client whose token is refused withdraws its waiting grants, and a wrong date must not cause that.
-            if token.revoked_at is None and self._writer.engine.timers.clock_in_doubt:
+            if problem == _EXPIRED and self._writer.engine.timers.clock_in_doubt:
                 raise Unavailable("the token has expired by the placer's clock, which no host has confirmed yet")
             raise LapsedToken(caller, problem)
         return caller
@@ -115,7 +116,9 @@ class Tokens:
             raise BadInput("role: queues and max_priority bound only a user or a scheduler")
         for queue in token.queues:
             self._writer.engine.config.require_queue(queue)
-        await self._store(caller, token, "token create")
+        async with self._revoking:
+            self._writer.require_not_removed(token.user)
+            await self._store(caller, token, "token create")
         return {"token": _view(token), "secret": secret}
 
     async def revoke(self, caller: Caller, token_id: str) -> View:
@@ -135,9 +138,39 @@ class Tokens:
                 await self._store(caller, token, "token revoke")
         return _view(token)
 
+    async def bar(self, caller: Caller, user: str) -> list[str]:
+        """Refuse a user's vouchers and revoke their tokens, in one commit. Return the ids of the tokens revoked."""
+        async with self._revoking:
+            known = self._all().values()
+            if {each.user for each in known if each.role == "admin" and not self._why_invalid(each)} == {user}:
+                raise Blocked(f"{user} is the last admin; create an admin token for another user first")
+            now = self._writer.clock.now()
+            theirs = (token for token in known if token.user == user and token.revoked_at is None)
+            revoked = [token.model_copy(update={"revoked_at": now}) for token in theirs]
+            records = [] if user in self._writer.removed_users else [caller.audit_record(now, "user remove", user)]
+            records += [caller.audit_record(now, "token revoke", each.id, _described(each)) for each in revoked]
+            if records:
+                await self._writer.in_store(lambda store: store.bar_user(user, revoked, records))
+                self._stored |= {token.sha256: token for token in revoked}
+                self._writer.removed_users.add(user)
+        return [token.id for token in revoked]
+
+    async def unbar(self, caller: Caller, user: str) -> bool:
+        """Accept a user's vouchers again, and return whether they were barred."""
+        if user not in self._writer.removed_users:
+            return False
+        record = caller.audit_record(self._writer.clock.now(), "user allow", user)
+
+        async def store() -> None:
+            await self._writer.in_store(lambda store: store.unbar_user(user, record))
+            self._writer.removed_users.discard(user)
+
+        await asyncio.shield(store())
+        return True
+
     async def _store(self, caller: Caller, token: StoredToken, action: str) -> None:
         """Store a token together with its audit record, and then put it in force."""
-        record = caller.audit_record(self._writer.clock.now(), action, token.id, f"{token.role} token of {token.user}")
+        record = caller.audit_record(self._writer.clock.now(), action, token.id, _described(token))
 
         async def store() -> None:
             await self._writer.in_store(lambda store: store.put_token(token, record))
@@ -152,8 +185,10 @@ class Tokens:
     def _why_invalid(self, token: StoredToken) -> str | None:
         if token.revoked_at is not None:
             return "has been revoked"
+        if token.user in self._writer.removed_users:  # The config may have gained the token since the removal.
+            return "belongs to a user who has been removed"
         if token.expires_at and token.expires_at < self._writer.clock.now():
-            return "has expired"
+            return _EXPIRED
         return None
 
     def _vouched_caller(self, voucher: tokens.Voucher, secret: str, origin: str) -> Caller:
@@ -169,12 +204,17 @@ class Tokens:
         if key and uptime is not None and voucher.is_signed(secret, key) and uptime <= voucher.until:
             with suppress(ValidationError):
                 user = _NAME.validate_python(voucher.user)
+                self._writer.require_not_removed(user)
                 return Caller(user, "user", self._local_users, f"host {host.name}{origin}", host.name)
         raise Unauthenticated("the agent's voucher is not valid, or no longer")
 
 
 def _configured(config: PlacerConfig) -> dict[str, StoredToken]:
     return {token.sha256: StoredToken(**dict(token)) for token in config.tokens}
+
+
+def _described(token: StoredToken) -> str:
+    return f"{token.role} token of {token.user}"
 
 
 def _view(token: StoredToken) -> View:

@@ -12,6 +12,7 @@ from gpuslice_placer.api.reports import ReportApi
 from gpuslice_placer.api.services import ServiceApi
 from gpuslice_placer.api.sweeps import SweepApi
 from gpuslice_placer.api.tokens import Tokens
+from gpuslice_placer.api.users import UserApi
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.writer.writer import Writer
@@ -42,4 +43,5 @@ class UseCases:
         self.services = ServiceApi(writer)
         self.reports = ReportApi(writer)
         self.notify = NotifyApi(writer, notifier)
+        self.users = UserApi(writer, tokens)
         self.tokens = tokens

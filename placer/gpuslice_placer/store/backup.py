@@ -111,6 +111,9 @@ def _replace_database(config: PlacerConfig, source: Path, record: AuditRecord, *
             # A token that was revoked after the backup stays revoked.
             if revoked := _revoked_tokens(destination):
                 db.execute(database.upsert(schema.tokens), revoked)
+            # Likewise, a user who was removed after it stays removed.
+            for name in _removed_users(destination) - live_records.read_removed_users(db):
+                db.execute(schema.removed_users.insert(), {"name": name})
         if isinstance(destination, Path):
             kept = _replace_file(copy, destination, force=force)
         with opened(destination) as (target, writing):
@@ -138,6 +141,13 @@ def _revoked_tokens(place: Path | str) -> list[dict[str, str]]:
         revoked = (token for token in live_records.read_tokens(db)[0] if token.revoked_at is not None)
         return [{"sha256": token.sha256, "record": token.model_dump_json()} for token in revoked]
     return []
+
+
+def _removed_users(place: Path | str) -> set[str]:
+    """Return a database's removed users, or none if it is missing or too damaged to read."""
+    with suppress(Error), opened(place) as (_, db):
+        return live_records.read_removed_users(db)
+    return set()
 
 
 def _replace_file(copy: Path, path: Path, *, force: bool) -> Path | None:

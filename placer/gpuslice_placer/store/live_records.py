@@ -15,7 +15,17 @@ from gpuslice_placer.engine.model.sweep import Sweep, SweepKey
 from gpuslice_placer.permissions import StoredToken
 from gpuslice_placer.store.kinds import BOOKING, HOST, SERVICE, SWEEP
 from gpuslice_placer.store.rows import GRANT
-from gpuslice_placer.store.schema import audit, bookings, cluster, grants, hosts, services, sweeps, tokens
+from gpuslice_placer.store.schema import (
+    audit,
+    bookings,
+    cluster,
+    grants,
+    hosts,
+    removed_users,
+    services,
+    sweeps,
+    tokens,
+)
 from gpuslice_shared.base.errors import Error
 from gpuslice_shared.base.states import LIVE_STATES, STATES
 from gpuslice_shared.base.time_zones import checked_zone
@@ -120,6 +130,11 @@ def read_tokens(db: sa.Connection) -> tuple[list[StoredToken], list[DamagedRow]]
             usable += [stand_in] if stand_in else []
             damaged.append(DamagedRow(tokens, row, f"token {stand_in.id}" if stand_in else "a token", str(error)))
     return usable, damaged
+
+
+def read_removed_users(db: sa.Connection) -> set[str]:
+    """Return the names of the users whom an admin has removed."""
+    return {name for name in db.scalars(sa.select(removed_users.c.name)) if isinstance(name, str)}
 
 
 def damaged_rows(db: sa.Connection) -> list[DamagedRow]:

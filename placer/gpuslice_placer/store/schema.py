@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "11"
+REVISION = "12"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -76,6 +76,8 @@ tokens = sa.Table(
     sa.Column("sha256", sa.Text, primary_key=True),
     sa.Column("record", sa.Text, nullable=False),
 )
+# The people whom an admin has barred. The audit log says who did that, and when.
+removed_users = sa.Table("removed_users", metadata, sa.Column("name", sa.Text, primary_key=True))
 audit = sa.Table(
     "audit",
     metadata,

@@ -21,7 +21,7 @@ from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.history import History, parse_grant
 from gpuslice_placer.store.kinds import STORED_KINDS, StoredKind
 from gpuslice_placer.store.rows import grant_row, without_nul
-from gpuslice_placer.store.schema import audit, cluster, grants, runs, tokens
+from gpuslice_placer.store.schema import audit, cluster, grants, removed_users, runs, tokens
 from gpuslice_placer.store.sqlite_files import SqliteFiles
 from gpuslice_shared.base.errors import Error, Unavailable
 
@@ -168,6 +168,26 @@ class Store:
         """Store a token and its audit record in one transaction."""
         with self._writing() as db:
             db.execute(self._database.upsert(tokens), {"sha256": token.sha256, "record": token.model_dump_json()})
+            self._insert_audit(db, [record])
+
+    def removed_users(self) -> set[str]:
+        """Return the names of the users whom an admin has removed."""
+        with self._transaction() as db:
+            return live_records.read_removed_users(db)
+
+    def bar_user(self, user: str, revoked: Sequence[StoredToken], records: Sequence[AuditRecord]) -> None:
+        """Store that a user is removed, their revoked tokens and the audit records in one transaction."""
+        with self._writing() as db:
+            db.execute(removed_users.delete().where(removed_users.c.name == user))
+            db.execute(removed_users.insert(), {"name": user})
+            for token in revoked:
+                db.execute(self._database.upsert(tokens), {"sha256": token.sha256, "record": token.model_dump_json()})
+            self._insert_audit(db, records)
+
+    def unbar_user(self, user: str, record: AuditRecord) -> None:
+        """Store that a user is allowed again, and its audit record, in one transaction."""
+        with self._writing() as db:
+            db.execute(removed_users.delete().where(removed_users.c.name == user))
             self._insert_audit(db, [record])
 
     def recent(self, count: int) -> list[Grant]:

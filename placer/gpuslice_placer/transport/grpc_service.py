@@ -273,6 +273,18 @@ class PlacerService:
         return pb.Token(**await self._api.tokens.revoke(caller, message.id))
 
     @_unary
+    async def RemoveUser(self, message: pb.UserRef, caller: Caller) -> pb.UserRemoval:
+        return pb.UserRemoval(**await self._api.users.remove(caller, message.user))
+
+    @_unary
+    async def AllowUser(self, message: pb.UserRef, caller: Caller) -> pb.AllowedUser:
+        return pb.AllowedUser(**await self._api.users.allow(caller, message.user))
+
+    @_unary
+    async def ListRemovedUsers(self, message: pb.ListRemovedUsersRequest, caller: Caller) -> pb.RemovedUserList:
+        return pb.RemovedUserList(**await self._api.users.list_removed(caller))
+
+    @_unary
     async def ListAudit(self, message: pb.AuditRequest, caller: Caller) -> bytes:
         limit = _optional(message, "limit")
         parts = await self._api.reports.audit(

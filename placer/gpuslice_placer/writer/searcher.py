@@ -141,6 +141,11 @@ class Searcher:
             if not storing.is_set():
                 task.cancel()
 
+    async def wait_for_submissions(self) -> None:
+        """Wait until the requests that are being placed on a shadow engine now have been stored or dropped."""
+        async with self._requests.lock:
+            pass
+
     async def _submit(
         self,
         submissions: Sequence[Submission],

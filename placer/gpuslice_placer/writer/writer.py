@@ -26,7 +26,7 @@ from gpuslice_placer.writer.forecaster import Forecaster
 from gpuslice_placer.writer.pacer import Pacer
 from gpuslice_placer.writer.reader import Reader
 from gpuslice_placer.writer.searcher import Searcher
-from gpuslice_shared.base.errors import Unavailable
+from gpuslice_shared.base.errors import Denied, Unavailable
 from gpuslice_shared.spec.fields import Policy
 
 log = logging.getLogger(__name__)
@@ -89,6 +89,7 @@ class Writer:
         self.reader = Reader(store.history, self.pacer)
         self.searcher = Searcher(self, policy)
         self.forecaster = Forecaster(self, self.searcher)
+        self.removed_users = store.removed_users()  # `Tokens` changes this, once the change is stored.
         self._load(store)
 
     def _load(self, store: Store) -> None:
@@ -141,6 +142,11 @@ class Writer:
     def audit(self, caller: Caller, action: str, target: str, detail: str = "") -> None:
         """Add an audit record. Call this within an event, so that it is stored with its change or not at all."""
         self.engine.state.changes.audit_records.append(caller.audit_record(self.engine.now, action, target, detail))
+
+    def require_not_removed(self, user: str) -> None:
+        """Raise `Denied` if an admin has removed the user. Call this within each event that gives a user something."""
+        if user in self.removed_users:
+            raise Denied(f"user: {user} has been removed from this cluster; an admin's `gpuslice user allow` undoes it")
 
     async def apply_durably(self, event: Callable[[Engine], T]) -> T:
         """Run an event, and return its result once all that it saw or changed is durable.

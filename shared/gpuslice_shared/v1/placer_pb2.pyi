@@ -3432,6 +3432,132 @@ class TokenList(_message.Message):
 Global___TokenList: _TypeAlias = TokenList  # noqa: Y015
 
 @_typing.final
+class UserRef(_message.Message):
+    """A user's login name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserRef: _TypeAlias = UserRef  # noqa: Y015
+
+@_typing.final
+class UserRemoval(_message.Message):
+    """What one call of RemoveUser has revoked and ended. A repeated call finds nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    GRANTS_FIELD_NUMBER: _builtins.int
+    SERVICES_FIELD_NUMBER: _builtins.int
+    BOOKINGS_FIELD_NUMBER: _builtins.int
+    CONFIGURED_BOOKINGS_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    grants: _builtins.int
+    """How many, without the services' replicas."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Their ids."""
+
+    @_builtins.property
+    def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def bookings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def configured_bookings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The user's bookings that stay until they leave the placer's config."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.str] | None = ...,
+        grants: _builtins.int = ...,
+        services: _abc.Iterable[_builtins.str] | None = ...,
+        bookings: _abc.Iterable[_builtins.str] | None = ...,
+        configured_bookings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bookings", b"bookings", "configured_bookings", b"configured_bookings", "grants", b"grants", "services", b"services", "tokens", b"tokens", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserRemoval: _TypeAlias = UserRemoval  # noqa: Y015
+
+@_typing.final
+class AllowedUser(_message.Message):
+    """A user who is not barred."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    WAS_REMOVED_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    was_removed: _builtins.bool
+    """Whether this call has lifted a bar."""
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        was_removed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["user", b"user", "was_removed", b"was_removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AllowedUser: _TypeAlias = AllowedUser  # noqa: Y015
+
+@_typing.final
+class ListRemovedUsersRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRemovedUsersRequest: _TypeAlias = ListRemovedUsersRequest  # noqa: Y015
+
+@_typing.final
+class RemovedUserList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        users: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemovedUserList: _TypeAlias = RemovedUserList  # noqa: Y015
+
+@_typing.final
 class TokenRef(_message.Message):
     """A token's id."""
 

@@ -201,6 +201,21 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.TokenRef.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Token.FromString,
                 _registered_method=True)
+        self.RemoveUser = channel.unary_unary(
+                '/gpuslice.v1.Placer/RemoveUser',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.UserRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.UserRemoval.FromString,
+                _registered_method=True)
+        self.AllowUser = channel.unary_unary(
+                '/gpuslice.v1.Placer/AllowUser',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.UserRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.AllowedUser.FromString,
+                _registered_method=True)
+        self.ListRemovedUsers = channel.unary_unary(
+                '/gpuslice.v1.Placer/ListRemovedUsers',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListRemovedUsersRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.RemovedUserList.FromString,
+                _registered_method=True)
         self.ListAudit = channel.unary_unary(
                 '/gpuslice.v1.Placer/ListAudit',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.AuditRequest.SerializeToString,
@@ -498,6 +513,27 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RemoveUser(self, request, context):
+        """Bars a user, revokes their tokens, and ends their grants, services and bookings. It waits for no agent. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AllowUser(self, request, context):
+        """Lifts a user's bar. Their tokens stay revoked. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRemovedUsers(self, request, context):
+        """Returns the users who are barred. Admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListAudit(self, request, context):
         """Returns entries of the audit log. Admins only.
         """
@@ -744,6 +780,21 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.RevokeToken,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.TokenRef.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Token.SerializeToString,
+            ),
+            'RemoveUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveUser,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.UserRef.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.UserRemoval.SerializeToString,
+            ),
+            'AllowUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.AllowUser,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.UserRef.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.AllowedUser.SerializeToString,
+            ),
+            'ListRemovedUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRemovedUsers,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListRemovedUsersRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.RemovedUserList.SerializeToString,
             ),
             'ListAudit': grpc.unary_unary_rpc_method_handler(
                     servicer.ListAudit,
@@ -1677,6 +1728,87 @@ class Placer:
             '/gpuslice.v1.Placer/RevokeToken',
             gpuslice__shared_dot_v1_dot_placer__pb2.TokenRef.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/RemoveUser',
+            gpuslice__shared_dot_v1_dot_placer__pb2.UserRef.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.UserRemoval.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AllowUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/AllowUser',
+            gpuslice__shared_dot_v1_dot_placer__pb2.UserRef.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.AllowedUser.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRemovedUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ListRemovedUsers',
+            gpuslice__shared_dot_v1_dot_placer__pb2.ListRemovedUsersRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.RemovedUserList.FromString,
             options,
             channel_credentials,
             insecure,

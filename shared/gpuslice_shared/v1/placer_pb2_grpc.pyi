@@ -108,6 +108,12 @@ class PlacerStub:
     """Returns the tokens, without their secrets. Admins only."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_placer_pb2.TokenRef, _placer_pb2.Token]
     """Revokes a token. Admins only."""
+    RemoveUser: _grpc.UnaryUnaryMultiCallable[_placer_pb2.UserRef, _placer_pb2.UserRemoval]
+    """Bars a user, revokes their tokens, and ends their grants, services and bookings. It waits for no agent. Admins only."""
+    AllowUser: _grpc.UnaryUnaryMultiCallable[_placer_pb2.UserRef, _placer_pb2.AllowedUser]
+    """Lifts a user's bar. Their tokens stay revoked. Admins only."""
+    ListRemovedUsers: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListRemovedUsersRequest, _placer_pb2.RemovedUserList]
+    """Returns the users who are barred. Admins only."""
     ListAudit: _grpc.UnaryUnaryMultiCallable[_placer_pb2.AuditRequest, _placer_pb2.AuditList]
     """Returns entries of the audit log. Admins only."""
     TestNotify: _grpc.UnaryUnaryMultiCallable[_placer_pb2.TestNotifyRequest, _placer_pb2.DeliveryList]
@@ -213,6 +219,12 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the tokens, without their secrets. Admins only."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_placer_pb2.TokenRef, _placer_pb2.Token]  # type: ignore[assignment]
     """Revokes a token. Admins only."""
+    RemoveUser: _aio.UnaryUnaryMultiCallable[_placer_pb2.UserRef, _placer_pb2.UserRemoval]  # type: ignore[assignment]
+    """Bars a user, revokes their tokens, and ends their grants, services and bookings. It waits for no agent. Admins only."""
+    AllowUser: _aio.UnaryUnaryMultiCallable[_placer_pb2.UserRef, _placer_pb2.AllowedUser]  # type: ignore[assignment]
+    """Lifts a user's bar. Their tokens stay revoked. Admins only."""
+    ListRemovedUsers: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListRemovedUsersRequest, _placer_pb2.RemovedUserList]  # type: ignore[assignment]
+    """Returns the users who are barred. Admins only."""
     ListAudit: _aio.UnaryUnaryMultiCallable[_placer_pb2.AuditRequest, _placer_pb2.AuditList]  # type: ignore[assignment]
     """Returns entries of the audit log. Admins only."""
     TestNotify: _aio.UnaryUnaryMultiCallable[_placer_pb2.TestNotifyRequest, _placer_pb2.DeliveryList]  # type: ignore[assignment]
@@ -507,6 +519,30 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Token, _abc.Awaitable[_placer_pb2.Token]]:
         """Revokes a token. Admins only."""
+
+    @_abc_1.abstractmethod
+    def RemoveUser(
+        self,
+        request: _placer_pb2.UserRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.UserRemoval, _abc.Awaitable[_placer_pb2.UserRemoval]]:
+        """Bars a user, revokes their tokens, and ends their grants, services and bookings. It waits for no agent. Admins only."""
+
+    @_abc_1.abstractmethod
+    def AllowUser(
+        self,
+        request: _placer_pb2.UserRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.AllowedUser, _abc.Awaitable[_placer_pb2.AllowedUser]]:
+        """Lifts a user's bar. Their tokens stay revoked. Admins only."""
+
+    @_abc_1.abstractmethod
+    def ListRemovedUsers(
+        self,
+        request: _placer_pb2.ListRemovedUsersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.RemovedUserList, _abc.Awaitable[_placer_pb2.RemovedUserList]]:
+        """Returns the users who are barred. Admins only."""
 
     @_abc_1.abstractmethod
     def ListAudit(

@@ -96,9 +96,11 @@ async def test_a_restore_keeps_a_later_revocation(location, tmp_path):
     with location.store() as store:
         revoked = store.tokens()[0].model_copy(update={"revoked_at": 5})
         store.put_token(revoked, AuditRecord(5, "ann", "test", "token revoke", "b", "a host's words, with a \0"))
+        store.bar_user("eve", [], [])
     transfer.restore(config_for(location, tmp_path), tmp_path / "backup", "ann", force=True)
     with location.store() as store:
         assert store.tokens() == [revoked]
+        assert store.removed_users() == {"eve"}
 
 
 @pytest.mark.parametrize("password", ["Sup3r/S3cret", "Sup3r@S3cret", "123/S3cret", "S3cret%zz"])

@@ -256,6 +256,7 @@ def test_postgresql_migrates_its_own_ended_grants(server):
         store.commit(storing(grants))
     location.sql("""
         ALTER TABLE grants DROP queue, DROP search_terms, DROP result;
+        DROP TABLE removed_users;
         DROP TABLE sweeps, bookings;
         ALTER TABLE runs DROP saved_gpu_seconds;
         DROP TABLE outbox, alerts;
