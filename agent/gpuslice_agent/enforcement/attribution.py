@@ -83,15 +83,19 @@ class Attribution:
                 return known_slot
         if not (process and self._slots):
             return None
-        slot_id = containers.slot_of(pid, self._slots) or self._by_markers(pid)
+        slot_id = self.slots_of([pid])[pid]
         # The process must still be alive, or what was read may have been another's under the same pid.
         if not (slot_id and process.alive()):
             return None
         self._known[pid] = process, slot_id
         return slot_id
 
-    def _by_markers(self, pid: int) -> str | None:
+    def slots_of(self, pids: Iterable[int]) -> dict[int, str | None]:
+        """Return the slot of each process, whether or not it is on a GPU. The answers are not remembered."""
         markers = _SlotMarkers(self._slots)
+        return {pid: containers.slot_of(pid, self._slots) or self._by_markers(pid, markers) for pid in pids}
+
+    def _by_markers(self, pid: int, markers: _SlotMarkers) -> str | None:
         slot_id = markers.named(pid) or markers.inherited(pid) or markers.descent(pid) or markers.job(pid)
         if slot_id and procs.uid_of(pid) == uid_for(self._slots[slot_id].spec.user):
             return slot_id

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import exp, inf
 
 from gpuslice_agent.enforcement.attribution import Attribution
+from gpuslice_agent.enforcement.cpu_activity import CpuActivity
 from gpuslice_agent.enforcement.gpu_status import HIDDEN_PROCESS_MIB, NOISE_MIB
 from gpuslice_agent.gpu.gpu import Gpu
 from gpuslice_agent.gpu.nvml_client import SeenProcess
@@ -17,6 +18,7 @@ from gpuslice_shared.protocol.messages import DeviceSpec, DeviceUse, Use
 log = logging.getLogger(__name__)
 _RECENT_S = 60.0  # The time constant of the moving average of utilization.
 _MAX_GAP_POLLS = 10  # A longer gap between samples counts as time in which nobody looked.
+_CPU_POLLS = 5  # CPUs are sampled once in so many polls, and only for slots whose GPUs are idle.
 
 
 @dataclass
@@ -38,6 +40,9 @@ class UsageMeter:
         self._max_gap = _MAX_GAP_POLLS * poll
         self._trends: dict[str, dict[int, _Trend]] = {}  # The keys are a slot's id and a device's position.
         self._failed: set[str] = set()  # The slots for which an error has been logged.
+        self._cpus = CpuActivity(attribution)
+        self._cpu_interval = _CPU_POLLS * poll
+        self._cpus_sampled_at = -inf
 
     def observe(self, gpu: Gpu) -> None:
         """Add the GPU's last sample to each ready slot on it."""
@@ -56,6 +61,16 @@ class UsageMeter:
                         self._add(gpu, slot, position, own, unmanaged, now)
                     except Exception as error:
                         self._start_afresh(slot, error)
+        if now - self._cpus_sampled_at >= self._cpu_interval:
+            self._cpus_sampled_at = now
+            self._cpus.sample(self._slots_with_idle_gpus(), now)
+
+    def _slots_with_idle_gpus(self) -> list[SlotRecord]:
+        return [
+            self._slots[slot_id]
+            for slot_id, trends in self._trends.items()
+            if slot_id in self._slots and all(map(self._idle_seconds, trends.values()))
+        ]
 
     def _start_afresh(self, slot: SlotRecord, error: Exception) -> None:
         """Drop a slot's figures after an error, since they may be its cause. An unmeasured slot is never idle."""
@@ -119,9 +134,10 @@ class UsageMeter:
         trends = self._trends.get(slot.spec.id, {})
         if not (every and all(at in slot.tallies and slot.tallies[at].seconds for at in every)):
             return None
+        gpus_idle = min(self._idle_seconds(trends.get(at)) for at in every)
         return Use(
             seconds=round(min(slot.tallies[at].seconds for at in every)),
-            idle_seconds=int(min(self._idle_seconds(trends.get(at)) for at in every)),
+            idle_seconds=int(min(gpus_idle, self._cpus.quiet_seconds(slot.spec.id))),
             devices=tuple(_device_use(slot.tallies[at], trends.get(at)) for at in every),
         )
 

@@ -16,6 +16,7 @@ _RLIMIT_LOCKS = 10
 _STATE = 0
 _PARENT = 1
 _TERMINAL = 4
+_CPU_TIMES = slice(11, 15)  # Its own user and system time, and those of the children that it has waited for.
 _THREADS = 17
 _START = 19
 
@@ -70,10 +71,22 @@ def find(pid: int) -> Proc | None:
     return found[0] if found else None
 
 
+def cpu_seconds(pid: int) -> tuple[Proc, float] | None:
+    """Return the process and its CPU time, which includes the children that it has waited for. A zombie has one too."""
+    fields = _stat(pid)
+    if not fields:
+        return None
+    return Proc(pid, int(fields[_START])), sum(map(int, fields[_CPU_TIMES])) / os.sysconf("SC_CLK_TCK")
+
+
+def pids() -> list[int]:
+    """Return the pid of every process."""
+    return [int(entry.name) for entry in os.scandir("/proc") if entry.name.isdecimal()]
+
+
 def everyone() -> dict[int, tuple[Proc, int]]:
     """Return every live process with its parent's pid, by pid."""
-    pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdecimal())
-    return {pid: found for pid in pids if (found := with_parent(pid))}
+    return {pid: found for pid in pids() if (found := with_parent(pid))}
 
 
 def uid_of(pid: int) -> int | None:

@@ -46,7 +46,7 @@ def apply_report(engine: Engine, report: Report) -> None:
         grant = state.grant_of(status.id)
         if grant.state != "active" or grant.replica:
             continue
-        limit = engine.config.idle_limit(grant.request.queue)
+        limit = engine.config.idle_limit(grant.request.queue, grant.request.class_)
         if limit and status.use.idle_seconds >= _WARN_AT * limit:
             _warn_or_end(engine, grant, status.id, limit)
 

@@ -80,6 +80,7 @@ class ClassSpec(InputModel):
     priority: Priority | None = None
     preemptible: bool | None = None
     requeue: bool | None = None
+    release_idle_after: DurationOrZero | None = None  # It is no field of a request, and wins over the queue's.
 
 
 _SHIPPED_CLASSES: dict[str, dict[str, Any]] = {
@@ -181,8 +182,11 @@ class SchedulerConfig(InputModel):
             return f"{request.queue} allows a grace of at most {format_duration(longest)}, which is its max_grace"
         return None
 
-    def idle_limit(self, queue: str) -> float:
-        """Return for how long a grant in the queue may be idle before it is released, or 0 for no limit."""
+    def idle_limit(self, queue: str, class_: str | None = None) -> float:
+        """Return for how long a grant of the queue and class may be idle before it is released, or 0 for no limit."""
+        own = self.classes.get(self._class_name(class_)) if class_ else None
+        if own and own.release_idle_after is not None:
+            return own.release_idle_after
         limits = (spec.release_idle_after for _, spec in self.lineage(queue))
         return next((limit for limit in limits if limit is not None), self.release_idle_after)
 
@@ -207,13 +211,17 @@ class SchedulerConfig(InputModel):
             defaults["grace"] = longest_grace
         return request.model_copy(update=defaults) if defaults else request
 
+    def _class_name(self, name: str) -> str:
+        """Return the name under which a class is configured. A shipped class may be written in any case."""
+        return name.lower() if name not in self.classes and name.lower() in _SHIPPED_CLASSES else name
+
     def _class_defaults(self, request: Request, name: str) -> dict[str, Any]:
         """Return the class's values for the fields that the request does not set."""
-        if name not in self.classes and name.lower() in _SHIPPED_CLASSES:
-            name = name.lower()
+        name = self._class_name(name)
         if name not in self.classes and name not in _SHIPPED_CLASSES:
             raise BadInput("class: " + _unknown("class", name, [*_SHIPPED_CLASSES, *self.classes]))
         own = self.classes[name].model_dump(exclude_none=True) if name in self.classes else {}
+        own.pop("release_idle_after", None)
         defaults = _SHIPPED_CLASSES.get(name, {}) | own
         # The request wins over its class, also where it rules out an isolation by setting `compute` or `mig_profile`.
         clashing_field = {"timeslice": "compute", "exclusive": "mig_profile"}.get(defaults.get("isolation", ""))

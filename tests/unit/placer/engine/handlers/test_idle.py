@@ -41,6 +41,15 @@ def test_an_idle_grant_is_warned_and_then_ended_unless_its_queue_is_exempt_or_it
     assert (stage.state.names["idle"].outcome, stage.state.names["idle"].reason.code) == ("expired", "idle")
 
 
+def test_the_limit_of_a_class_wins_over_that_of_the_queue():
+    classes = {"experiment": {"release_idle_after": "100s"}, "kept": {"release_idle_after": "off"}, "plain": {}}
+    stage = Stage(node(3, "a"), classes=classes, queues={"default": {"quota": 9, "release_idle_after": "1h"}})
+    for name in ("Experiment", "kept", "plain"):
+        stage.acquire(name, **{"class": name})
+    assert report(stage, 80, a=80) == {"Experiment": ("active", 1), "kept": ("active", 0), "plain": ("active", 0)}
+    assert report(stage, 3000, a=3000) == {"Experiment": ("draining", 1), "kept": ("active", 0), "plain": ("active", 1)}
+
+
 def test_work_starts_the_count_again_and_a_gang_is_idle_only_as_a_whole():
     stage = Stage(node(1, "a"), node(1, "b"), release_idle_after="100s")
     stage.acquire("gang", members=2)
