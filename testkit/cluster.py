@@ -118,7 +118,7 @@ class Cluster:
         for grant in reversed(self.client.grants()):
             self.client.release(grant.id)
         for host in self.client.status().hosts:
-            if host.cordoned:
+            if host.cordoned or any(gpu.cordoned for gpu in host.gpus):
                 self.client.manage_host(host.name, "resume")
             for gpu in host.gpus:
                 if gpu.pinned:

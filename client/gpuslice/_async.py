@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, Unpack, cast
 from weakref import WeakSet
@@ -235,9 +236,16 @@ class AsyncClient:
         return await self._run(self._flows.partition(host, gpu, mode, instances, slice_length))
 
     async def manage_host(
-        self, host: str, action: Literal["cordon", "drain", "resume", "remove"], *, force: bool = False
+        self,
+        host: str,
+        action: Literal["cordon", "drain", "resume", "remove"],
+        *,
+        force: bool = False,
+        by: str | float | datetime | timedelta | None = None,
+        note: str | None = None,
+        gpu: int | str | None = None,
     ) -> Host:
-        return await self._run(self._flows.manage_host(host, action, force))
+        return await self._run(self._flows.manage_host(host, action, force, by=by, note=note, gpu=gpu))
 
     async def reset_gpu(self, host: str, gpu: int | str) -> Host:
         return await self._run(self._flows.reset_gpu(host, gpu))

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from gpuslice_shared.release import (
     TAKES_AFTER,
     TAKES_GRACE,
+    TAKES_HOST_OPTIONS,
     TAKES_MAX_RUNNING,
     TAKES_NOTIFY,
     TAKES_RESIZE,
@@ -26,6 +27,8 @@ def needed_by(message: Message) -> dict[str, str]:
         return {"memory": TAKES_RESIZE} if message.HasField("memory") else {}
     if isinstance(message, pb.ListRequest):
         return {"results": TAKES_RESULTS} if message.results else {}
+    if isinstance(message, pb.ManageHostRequest):
+        return {field: TAKES_HOST_OPTIONS for field in ("by", "note", "gpu") if message.HasField(field)}
     needed: dict[str, str] = {}
     for request in _requests_in(message):
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}

@@ -96,6 +96,8 @@ class Gpu:
     may_reset: bool = False
     unified_memory: bool = False
     pci_subsystem_id: str | None = None
+    cordoned: bool = False  # This GPU takes no new work, whether or not its host is cordoned.
+    note: str | None = None  # Why this GPU is cordoned.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +120,8 @@ class Host:
     cached_models: tuple[str, ...] = ()
     slurm_jobs: tuple[SlurmJob, ...] = ()
     slurm_node: str | None = None
+    note: str | None = None  # Why the host is cordoned.
+    drain_by: float | None = None  # When its drain will be forced.
 
 
 @dataclass(frozen=True, kw_only=True)

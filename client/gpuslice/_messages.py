@@ -31,6 +31,8 @@ _TEXTS = (
     "min_compute_capability",
     "earliest",
     "deadline",
+    "by",
+    "gpu",
 )
 
 

@@ -414,8 +414,9 @@ class Flows:
         message = pb.PartitionRequest(host=host, gpu=str(gpu), mode=mode, instances=instances, slice_length=length)
         return self._model("Partition", message, None)
 
-    def manage_host(self, host: str, action: str, force: bool) -> Flow[_models.Host]:
-        return self._model("ManageHost", pb.ManageHostRequest(host=host, action=action, force=force), None)
+    def manage_host(self, host: str, action: str, force: bool, **options: object) -> Flow[_models.Host]:
+        message = build_message(pb.ManageHostRequest, {"host": host, "action": action, "force": bool(force), **options})
+        return self._model("ManageHost", message, None)
 
     def reset_gpu(self, host: str, gpu: int | str) -> Flow[_models.Host]:
         """Reset a GPU. The call carries a random key, so that a repeat of it cannot reset the GPU again."""

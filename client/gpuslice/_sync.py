@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import datetime, timedelta
 from math import inf
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, Unpack, cast
@@ -277,10 +278,21 @@ class Client:
         return self._run(self._flows.partition(host, gpu, mode, instances, slice_length))
 
     def manage_host(
-        self, host: str, action: Literal["cordon", "drain", "resume", "remove"], *, force: bool = False
+        self,
+        host: str,
+        action: Literal["cordon", "drain", "resume", "remove"],
+        *,
+        force: bool = False,
+        by: str | float | datetime | timedelta | None = None,
+        note: str | None = None,
+        gpu: int | str | None = None,
     ) -> _models.Host:
-        """Cordon, drain, resume or remove a host. With `force`, a drain releases the host's grants."""
-        return self._run(self._flows.manage_host(host, action, force))
+        """Cordon, drain, resume or remove a host. With `gpu`, an index or a UUID, cordon or resume only that GPU.
+
+        A drain returns once the host is empty. With `force`, it stops the host's grants, and requeues those that may
+        requeue. With `by`, it tells their users, returns at once, and is forced at that time.
+        """
+        return self._run(self._flows.manage_host(host, action, force, by=by, note=note, gpu=gpu))
 
     def reset_gpu(self, host: str, gpu: int | str) -> _models.Host:
         """Reset an empty GPU, given by its index or UUID. Return once its agent has done so, or raise Blocked."""

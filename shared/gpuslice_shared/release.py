@@ -12,6 +12,7 @@ TAKES_NOTIFY = "notify"  # A request's `notify`.
 TAKES_AFTER = "after"  # A request's `after` and `after_any`.
 TAKES_RESULTS = "results"  # A listing's `results`.
 TAKES_MAX_RUNNING = "max_running"  # A request's `max_running`.
+TAKES_HOST_OPTIONS = "host_options"  # The `by`, `note` and `gpu` of a call that manages a host.
 TAKES_RETRIES = "retries"  # A request's `retries` and `retry_on`.
 
 # This one follows from the placer's config: an entry for `requested` can reach the caller.

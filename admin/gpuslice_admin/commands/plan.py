@@ -81,7 +81,7 @@ def _live_hardware() -> "dict[str, Hardware]":
         gpus = {
             position: gpu
             for position, gpu in enumerate(host.gpus)
-            if "exclusive" in gpu.modes and gpu.allocator != "slurm" and not (gpu.problem or gpu.pinned)
+            if "exclusive" in gpu.modes and gpu.allocator != "slurm" and not (gpu.problem or gpu.pinned or gpu.cordoned)
         }
         links = tuple(tuple(gpu.links[position] for position in gpus) for gpu in gpus.values())
         indices = [gpu.index for gpu in gpus.values()]

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 import click
 
-from gpuslice._models import Host
+from gpuslice._models import Gpu, Host
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.commands.grants import file_option, load_request
 from gpuslice_cli.commands.sweep_lookup import sweeps_of
 from gpuslice_cli.render.fleet import draw_grants, draw_hosts
-from gpuslice_cli.render.text import print_json
+from gpuslice_cli.render.text import local_time, print_json
 from gpuslice_shared.base.errors import BadInput, NotFound
 from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import counted, some
@@ -137,37 +137,57 @@ def _import_layout(name: str, source: Path, label: str | None, *, dry_run: bool,
 @click.argument("action", type=click.Choice(["cordon", "drain", "resume", "remove", "reset"]))
 @click.argument("name", metavar="HOST")
 @click.argument("gpu", required=False)
-@click.option("--force", is_flag=True, help="For drain: end the host's grants, even those that requeue.")
+@click.option("--force", is_flag=True, help="For drain: stop the host's grants now. Those that requeue start again.")
+@click.option("--by", metavar="WHEN", help="For drain: tell the users now, and force it then, such as 18:00 or 2h.")
+@click.option("--note", metavar="TEXT", help="For cordon and drain: why. Users see it.")
+@click.option("--gpu", "only_gpu", metavar="N", help="For cordon and resume: only this GPU, by its index or UUID.")
 @options.as_json
 def host(
     action: Literal["cordon", "drain", "resume", "remove", "reset"],
     name: str,
     gpu: str | None,
     force: bool,
+    by: str | None,
+    note: str | None,
+    only_gpu: str | None,
     as_json: bool,
 ) -> None:
     """Take a host out of service, bring it back, or reset a GPU.
 
     \b
     cordon  It gets no new work.
-    drain   Cordon it, and wait until it is empty.
-    resume  It gets work again.
+    drain   Cordon it, and wait until it is empty. With --by, do not wait.
+    resume  It and all its GPUs get work again. A drain is called off.
     remove  Forget a host that is down. Its grants are lost.
     reset   Reset one empty GPU, given by its index or UUID.
     """
     if action == "reset":
-        _reset_gpu(name, gpu, force=force, as_json=as_json)
+        if by is not None or note is not None or (gpu and only_gpu):
+            raise BadInput("reset takes one GPU, and neither --by nor --note")
+        _reset_gpu(name, gpu or only_gpu, force=force, as_json=as_json)
         return
     if gpu is not None:
-        raise BadInput(f"{action} is for a whole host; only reset takes a GPU")
+        raise BadInput("only reset takes a GPU after the host; cordon and resume take --gpu")
     with Client() as client:
-        if action == "drain" and not force:
+        if action == "drain" and not force and by is None and only_gpu is None:
             _announce_drain(client, name)
-        changed = client.manage_host(name, action, force=force)
+        reopened = _cordoned_gpus(client, name) if action == "resume" and only_gpu is None else []
+        changed = client.manage_host(name, action, force=force, by=by, note=note, gpu=only_gpu)
+    for each in reopened:
+        say(f"GPU {each.index} is resumed too, and had been cordoned" + (f": {each.note}" if each.note else ""))
     if as_json:
         print_json(changed)
+    elif only_gpu:
+        still_closed = ", but its host is still cordoned" if action == "resume" and changed.cordoned else ""
+        click.echo(f"GPU {only_gpu} of {name} is {_STATE_AFTER[action]}{still_closed}")
+    elif by and changed.drain_by:
+        click.echo(f"{name} is cordoned, and its drain will be forced at {local_time(changed.drain_by)}")
     else:
         click.echo(f"{name} is {_STATE_AFTER[action]}")
+
+
+def _cordoned_gpus(client: Client, name: str) -> list[Gpu]:
+    return [gpu for host in client.status().hosts if host.name == name for gpu in host.gpus if gpu.cordoned]
 
 
 def _announce_drain(client: Client, name: str) -> None:
@@ -175,7 +195,7 @@ def _announce_drain(client: Client, name: str) -> None:
     grants = client.grants(host=name)
     if grants:
         named = some([f"{grant.name} of {grant.user}" for grant in grants], _MAX_GRANTS_NAMED)
-        say(f"waiting for {counted(len(grants), 'grant')} to end; --force releases them: {named}")
+        say(f"waiting for {counted(len(grants), 'grant')} to end; --force stops them: {named}")
 
 
 def _reset_gpu(name: str, gpu: str | None, *, force: bool, as_json: bool) -> None:

@@ -187,7 +187,9 @@ def host_heading(host: Host) -> Text:
     """Return the line with a host's name, state, GPU models, free CPUs and labels."""
     facts: list[str] = [host.state]
     if host.cordoned:
-        facts.append("cordoned")
+        facts.append(f"cordoned ({host.note})" if host.note else "cordoned")
+    if host.drain_by:
+        facts.append(f"drained by force at {local_time(host.drain_by)}")
     if host.simulated:
         facts.append("simulated")
     facts += dict.fromkeys(gpu.model for gpu in host.gpus)
@@ -217,6 +219,8 @@ def host_problems(host: Host) -> list[Text]:
 
 
 def _gpu_problems(gpu: Gpu) -> Iterator[str]:
+    if gpu.cordoned:
+        yield f"cordoned ({gpu.note})" if gpu.note else "cordoned"
     if gpu.problem:
         yield gpu.problem
     for instance in gpu.mig_instances:

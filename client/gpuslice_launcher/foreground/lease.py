@@ -23,7 +23,8 @@ from gpuslice_shared.base.units import format_duration
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _MAX_WARNING_LEAD_S = 300.0
 _RELEASE_PATIENCE_S = 60.0
-_PRINTED = ("idle", "grace")  # The codes of the placer's own notices. The agent's come through the slot's relay.
+# The codes of the placer's own notices. The agent's come through the slot's relay.
+_PRINTED = ("idle", "grace", "drain")
 
 
 class BlockedSignals(NamedTuple):
@@ -68,7 +69,7 @@ def run_under_lease(
     result = RunResult(1)
     if grant.attempts > 1:
         say(f"{grant.name}: attempt {grant.attempts} of {grant.retries + 1} starts")
-    with renewing(client, grant, _EndWarner().check), ExitStack() as stack:
+    with renewing(client, grant, _EndWarner(grant).check), ExitStack() as stack:
         try:
             result = stack.enter_context(launch)
         except Error as error:
@@ -77,10 +78,21 @@ def run_under_lease(
             say(error)  # The command could not be started, which is a failure like any other.
         finally:
             if result.requeued:
-                say(f"{grant.name} was stopped for other work; its command starts again once it has room")
+                say(
+                    f"{grant.name} was stopped {_why_stopped(client, grant)}; its command starts again once it has room"
+                )
             elif _release(client, grant, result, config):
                 result = result._replace(requeued=True)
     return result
+
+
+def _why_stopped(client: Client, grant: Grant) -> str:
+    """Return the cause of the requeue that has happened since `grant` was fetched, as words that follow "stopped"."""
+    with suppress(Error):
+        for notice in client.get(grant.id).notices:
+            if notice.code == "drained" and notice not in grant.notices:
+                return f"by a drain of host {notice.host}"
+    return "for other work"
 
 
 def was_requeued(client: Client, grant: Grant) -> bool:
@@ -171,16 +183,17 @@ def _release_patiently(client: Client, grant: Grant, result: RunResult, *, is_de
 
 
 class _EndWarner:
-    """Warns the user before a grant is ended for being idle, or for reaching its time limit.
+    """Warns the user before a grant is ended by a drain, for being idle, or for reaching its time limit.
 
     Each time limit gets one warning, when a tenth of it is left, or five minutes if that is less.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, grant: Grant) -> None:
         # The grant's own start time is not used, since this host's clock may differ from the placer's.
         self._started_at = time.monotonic()
         self._warned_limit: float | None = None
-        self._last_notice_at = 0.0
+        # Warnings from before a requeue are about the earlier run.
+        self._last_notice_at = max((each.at for each in grant.notices if each.code in ("drained", "retry")), default=0)
 
     def check(self, grant: Grant) -> float:
         """Print the warnings that are due, and return the seconds until the next check is needed."""

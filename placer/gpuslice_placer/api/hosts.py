@@ -10,7 +10,7 @@ from functools import partial
 from gpuslice_placer.agent_link import AgentLink
 from gpuslice_placer.engine.cluster.host import Gpu
 from gpuslice_placer.engine.engine import Engine
-from gpuslice_placer.engine.handlers import grants, hosts, pins, resets
+from gpuslice_placer.engine.handlers import cordons, grants, hosts, pins, resets
 from gpuslice_placer.engine.preemption.consolidation import Defrag
 from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.permissions import Caller
@@ -25,6 +25,7 @@ from gpuslice_shared.release import (
     RELEASE,
     TAKES_AFTER,
     TAKES_GRACE,
+    TAKES_HOST_OPTIONS,
     TAKES_MAX_RUNNING,
     TAKES_NOTIFY,
     TAKES_RESIZE,
@@ -130,36 +131,40 @@ class HostApi:
                 return gpu.status.pin_error
             await self._next_report()
 
-    async def manage(self, caller: Caller, name: str, action: str, *, force: bool) -> View:
-        """Cordon, drain, resume or remove a host. A drain returns once the host is empty."""
+    async def manage(
+        self,
+        caller: Caller,
+        name: str,
+        action: str,
+        *,
+        force: bool,
+        by: str | None = None,
+        note: str | None = None,
+        gpu: str | None = None,
+    ) -> View:
+        """Cordon, drain, resume or remove a host. A drain returns once the host is empty, unless it has a time."""
         caller.require_admin()
         action = action.lower()
+        if action not in ("cordon", "drain", "resume", "remove"):
+            raise BadInput("action: must be cordon, drain, resume or remove")
+        change = cordons.HostChange.parse({"action": action, "force": force, "by": by, "note": note, "gpu": gpu})
 
-        async def apply_audited(change: Callable[[Engine], None]) -> None:
-            def apply(engine: Engine) -> None:
-                change(engine)
-                self._writer.audit(caller, f"host {action}", name, "with force" if force else "")
+        def apply(engine: Engine) -> None:
+            cordons.apply_change(engine, name, change)
+            self._writer.audit(caller, f"host {action}", name, str(change))
 
+        if action == "remove":
+            view = await self._view(name)
             await self._writer.apply_durably(apply)
-
-        if force and action != "drain":
-            raise BadInput("force: applies only to drain")
-        if action in ("cordon", "resume"):
-            await apply_audited(lambda engine: hosts.cordon(engine, name, action == "cordon"))
-        elif action == "drain":
-            await apply_audited(lambda engine: hosts.drain(engine, name, force=force))
+            return view
+        await self._writer.apply_durably(apply)
+        if action == "drain" and not by:
             host = hosts.host_named(self._writer.engine, name)
             while host.slots and host.record.cordoned:
                 await self._next_report()
                 host = hosts.host_named(self._writer.engine, name)
             if host.slots:
                 raise Blocked(f"host {name} was resumed before it was empty")
-        elif action == "remove":
-            view = await self._view(name)
-            await apply_audited(lambda engine: hosts.remove(engine, name))
-            return view
-        else:
-            raise BadInput("action: must be cordon, drain, resume or remove")
         return await self._view(name)
 
     async def reset_gpu(self, caller: Caller, name: str, gpu_name: str, attempt: str | None) -> View:
@@ -231,6 +236,7 @@ class HostApi:
         capabilities = [
             TAKES_AFTER,
             TAKES_GRACE,
+            TAKES_HOST_OPTIONS,
             TAKES_MAX_RUNNING,
             TAKES_NOTIFY,
             TAKES_RESIZE,

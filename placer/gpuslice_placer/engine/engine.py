@@ -9,6 +9,7 @@ from gpuslice_placer.engine.jobs.chains import Chains
 from gpuslice_placer.engine.jobs.retries import Retries
 from gpuslice_placer.engine.jobs.sweeps import Sweeps
 from gpuslice_placer.engine.lifecycle.clock import Clock
+from gpuslice_placer.engine.lifecycle.drains import Drains
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.lifecycle.lifecycle import Lifecycle
 from gpuslice_placer.engine.lifecycle.timers import Timers
@@ -42,6 +43,7 @@ class Engine:
         self.timers = Timers(self.state)
         self.unmanaged_usage = UnmanagedUsageMeter(self.state)
         self.lifecycle = Lifecycle(self.state, self.clock, self.timers, self.learner, id_prefix)
+        self.drains = Drains(self.lifecycle)
 
         # Only the default policy learns its prices from recent demand.
         learns = policy == "fragmentation"
@@ -78,9 +80,10 @@ class Engine:
         self.scheduler.reconfigure(config, self.calendar)
 
     def advance(self, now: float) -> None:
-        """Move the time on, and end the grants that have expired by then."""
+        """Move the time on, end the grants that have expired by then, and force the drains that are due."""
         self.clock.now = now
         self.lifecycle.expire_due()
+        self.drains.force_due()
 
     def acquire(self, submissions: Sequence[Submission], *, dry_run: bool = False) -> list[Grant]:
         """Return a grant for each submission. A dry run gives the same answer, and keeps none of its grants."""
@@ -115,6 +118,7 @@ class Engine:
     def next_due(self) -> float | None:
         """Return the next time at which something may change without an event, if there is one."""
         due = min(self.scheduler.wake_at, self.controller.wake_at, self.calendar.wake_at, self.sweeps.wake_at)
+        due = min(due, self.drains.wake_at)
         if (timer := self.timers.next_due()) is not None:
             due = min(due, timer)
         return None if due == inf else due

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers.hosts import grants_on
+from gpuslice_placer.engine.lifecycle.drains import with_note
 from gpuslice_placer.engine.model.notifications import Notification
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.sweep import Sweep, sweep_key
@@ -84,18 +85,21 @@ def _drains(engine: Engine, changes: Changes) -> Iterator[_Text]:
     """Yield one warning for each user on a host that begins to drain, and one for each whose work a drain stops."""
     stopped = defaultdict[tuple[str, str], list[Grant]](list)  # By user and the reason's sentence.
     for before, grant in changes.grants.values():
-        is_drained = grant.reason and grant.reason.code == "drained"
+        is_drained = grant.stopped_as == "drained" or (grant.reason and grant.reason.code == "drained")
         if grant.reason and is_drained and before and before.reason != grant.reason and not grant.replica:
             stopped[grant.user, grant.reason.message].append(grant)
     for (user, cause), grants in stopped.items():
+        requeued = [grant for grant in grants if grant.will_requeue]
         yield (
             user,
             "A drain is stopping your work",
-            f"{cause} These grants of {user} are told to end: {_names(grants)}.",
+            f"{cause} These grants of {user} are told to end: {_names(grants)}."
+            + (f" These will start again: {_names(requeued)}." if requeued else ""),
         )
 
     for name, (old, new) in changes.hosts.items():
-        if not (new and new.draining) or (old and old.draining):
+        # The handler of a drain that has a time has told the users already.
+        if not (new and new.draining) or (old and old.draining) or new.drain_by is not None:
             continue
         running = defaultdict[str, list[Grant]](list)
         for grant in grants_on(engine, engine.state.hosts[name]):
@@ -106,7 +110,7 @@ def _drains(engine: Engine, changes: Changes) -> Iterator[_Text]:
                 f"An admin is draining host {name}, and waits for these grants of {user} to end: {_names(grants)}. "
                 "Save your work, since the admin may stop them."
             )
-            yield user, f"Host {name} is being drained", body
+            yield user, f"Host {name} is being drained", with_note(body, new.note)
 
 
 def _title(named: Grant | Sweep) -> str:

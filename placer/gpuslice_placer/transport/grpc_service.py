@@ -239,7 +239,9 @@ class PlacerService:
 
     @_unary
     async def ManageHost(self, message: pb.ManageHostRequest, caller: Caller) -> pb.Host:
-        return pb.Host(**await self._api.hosts.manage(caller, message.host, message.action, force=message.force))
+        options = {key: getattr(message, key) for key in ("by", "note", "gpu") if message.HasField(key)}
+        view = await self._api.hosts.manage(caller, message.host, message.action, force=message.force, **options)
+        return pb.Host(**view)
 
     @_unary
     async def ResetGpu(self, message: pb.ResetGpuRequest, caller: Caller) -> pb.Host:

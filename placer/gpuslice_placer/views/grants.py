@@ -216,6 +216,8 @@ def host_view(host: Host) -> View:
         "state": "up" if host.up else "down",
         "gpus": [_gpu_view(gpu) for gpu in host.gpus],
         "cordoned": host.record.cordoned,
+        "note": host.record.note or None,
+        "drain_by": host.record.drain_by,
         "simulated": inventory.simulated,
         "labels": host.labels,
         "cpus": inventory.millicores / 1000,
@@ -249,6 +251,8 @@ def _gpu_view(gpu: Gpu) -> View:
         "free_mib": None if info.usable_mib is None else gpu.free_mib,
         "mode": gpu.mode,
         "pinned": gpu.pin is not None,
+        "cordoned": gpu.cordoned,
+        "note": host.record.cordoned_gpus.get(gpu.uuid) or None,
         "slice_length": gpu.pin.slice_length if gpu.pin else None,
         "mig_profiles": [
             profile.model_dump(exclude={"id", "size"}) | {"slices": profile.size} for profile in info.profiles

@@ -49,7 +49,7 @@ def gpu_state(gpu: Gpu) -> str:
         return "closed"
     if gpu.devices or gpu.outside_compute:
         return "in_use"
-    return "closed" if filters.check_schedulable(gpu.host) else "free"
+    return "closed" if gpu.cordoned or filters.check_schedulable(gpu.host) else "free"
 
 
 def totals(state: State) -> Steps[View]:
@@ -133,7 +133,7 @@ def _host_words(state: State, host: Host) -> Iterable[str | None]:
     """Yield the texts by which a filter finds a host, including those of the work on it."""
     yield host.name
     yield "up" if host.up else "down"
-    if host.record.cordoned:
+    if host.record.cordoned or host.record.cordoned_gpus:
         yield "cordoned"
     yield from (f"{key}={value}" for key, value in host.labels.items())
     yield from {word for gpu in host.gpus for word in (gpu.info.model, gpu.mode, gpu_state(gpu))}

@@ -1,6 +1,7 @@
 """Audit records for what the placer does by itself. The records of callers' actions are made in `api/`."""
 
 from collections.abc import Iterator
+from math import inf
 
 from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.model.records import AuditRecord
@@ -15,6 +16,8 @@ def placer_audit_records(changes: Changes, at: float) -> Iterator[AuditRecord]:
     for name, (before, after) in changes.hosts.items():
         if after and (before is None or before.boot_id != after.boot_id):
             yield PLACER.audit_record(at, "host reboot" if before else "host join", name)
+        if before and after and after.draining and after.drain_by is None and (before.drain_by or inf) <= at:
+            yield PLACER.audit_record(at, "host drain", name, "with force, since its time had come")
     for name, (old, new) in changes.services.items():
         if old and new and new.halted and not old.halted:
             yield PLACER.audit_record(at, "service halt", name, new.halted)

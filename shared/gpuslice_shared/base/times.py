@@ -71,6 +71,18 @@ def _zone_offset(zone: str) -> int:
     return -seconds if zone.startswith("-") else seconds
 
 
+def format_moment(at: float, utc_offset: Callable[[float], float]) -> str:
+    """Return a time after 1970 as a local date and time with its offset, such as 2026-01-31 07:00:00 +01:00."""
+    offset = int(utc_offset(at))
+    days, seconds = divmod(int(at) + offset, int(DAY))
+    year, month = 1970, 1
+    while days >= (days_in_month := monthrange(year, month)[1]):
+        days -= days_in_month
+        year, month = year + month // 12, month % 12 + 1
+    zone = f"{'-' if offset < 0 else '+'}{abs(offset) // 3600:02}:{abs(offset) // 60 % 60:02}" if offset else "UTC"
+    return f"{year}-{month:02}-{days + 1:02} {seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02} {zone}"
+
+
 def checked(text: str) -> str:
     """Return the text, stripped, if `moment` can parse it. Otherwise raise BadInput.
 

@@ -768,7 +768,7 @@ class MeasuredUse(_message.Message):
     seconds: _builtins.int
     """For how long the grant has been measured."""
     idle_seconds: _builtins.int
-    """For how long, up to now, it has done no GPU work."""
+    """For how long, up to now, it has done no GPU work and kept no CPU busy."""
     peak_mib: _builtins.int
     mean_mib: _builtins.int
     mean_utilization: _builtins.int
@@ -1035,6 +1035,8 @@ class Host(_message.Message):
     CACHED_MODELS_FIELD_NUMBER: _builtins.int
     SLURM_JOBS_FIELD_NUMBER: _builtins.int
     SLURM_NODE_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    DRAIN_BY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """One of up or down."""
@@ -1048,6 +1050,10 @@ class Host(_message.Message):
     agent_version: _builtins.str
     slurm_node: _builtins.str
     """Slurm's name for the host, if that differs."""
+    note: _builtins.str
+    """The admin's words on why it is cordoned."""
+    drain_by: _builtins.float
+    """When its drain will be forced, in seconds since 1970."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     @_builtins.property
@@ -1079,21 +1085,31 @@ class Host(_message.Message):
         cached_models: _abc.Iterable[_builtins.str] | None = ...,
         slurm_jobs: _abc.Iterable[Global___SlurmJob] | None = ...,
         slurm_node: _builtins.str | None = ...,
+        note: _builtins.str | None = ...,
+        drain_by: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_driver_version", b"_driver_version", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "driver_version", b"driver_version", "slurm_node", b"slurm_node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_drain_by", b"_drain_by", "_driver_version", b"_driver_version", "_note", b"_note", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "drain_by", b"drain_by", "driver_version", b"driver_version", "note", b"note", "slurm_node", b"slurm_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_driver_version", b"_driver_version", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "cached_models", b"cached_models", "cordoned", b"cordoned", "cpus", b"cpus", "driver_version", b"driver_version", "free_cpus", b"free_cpus", "free_memory_mib", b"free_memory_mib", "gpus", b"gpus", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "problems", b"problems", "simulated", b"simulated", "slurm_jobs", b"slurm_jobs", "slurm_node", b"slurm_node", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_drain_by", b"_drain_by", "_driver_version", b"_driver_version", "_note", b"_note", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "cached_models", b"cached_models", "cordoned", b"cordoned", "cpus", b"cpus", "drain_by", b"drain_by", "driver_version", b"driver_version", "free_cpus", b"free_cpus", "free_memory_mib", b"free_memory_mib", "gpus", b"gpus", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "note", b"note", "problems", b"problems", "simulated", b"simulated", "slurm_jobs", b"slurm_jobs", "slurm_node", b"slurm_node", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__agent_version: _TypeAlias = _typing.Literal["agent_version"]  # noqa: Y015
     _WhichOneofArgType__agent_version: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version"]  # noqa: Y015
+    _WhichOneofReturnType__drain_by: _TypeAlias = _typing.Literal["drain_by"]  # noqa: Y015
+    _WhichOneofArgType__drain_by: _TypeAlias = _typing.Literal["_drain_by", b"_drain_by"]  # noqa: Y015
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015
+    _WhichOneofReturnType__note: _TypeAlias = _typing.Literal["note"]  # noqa: Y015
+    _WhichOneofArgType__note: _TypeAlias = _typing.Literal["_note", b"_note"]  # noqa: Y015
     _WhichOneofReturnType__slurm_node: _TypeAlias = _typing.Literal["slurm_node"]  # noqa: Y015
     _WhichOneofArgType__slurm_node: _TypeAlias = _typing.Literal["_slurm_node", b"_slurm_node"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__agent_version) -> _WhichOneofReturnType__agent_version | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drain_by) -> _WhichOneofReturnType__drain_by | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__driver_version) -> _WhichOneofReturnType__driver_version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__note) -> _WhichOneofReturnType__note | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__slurm_node) -> _WhichOneofReturnType__slurm_node | None: ...
 
@@ -1200,6 +1216,8 @@ class Gpu(_message.Message):
     MAY_RESET_FIELD_NUMBER: _builtins.int
     UNIFIED_MEMORY_FIELD_NUMBER: _builtins.int
     PCI_SUBSYSTEM_ID_FIELD_NUMBER: _builtins.int
+    CORDONED_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     uuid: _builtins.str
     usable_mib: _builtins.int
@@ -1231,6 +1249,10 @@ class Gpu(_message.Message):
     """Its memory is the host's, and both are booked from one pool."""
     pci_subsystem_id: _builtins.str
     """The board's id and then its maker's, as in 0x16C110DE."""
+    cordoned: _builtins.bool
+    """This GPU takes no new work, whether or not its host is cordoned."""
+    note: _builtins.str
+    """The admin's words on why it is cordoned."""
     @_builtins.property
     def modes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The modes that its agent can and may put it in."""
@@ -1278,10 +1300,12 @@ class Gpu(_message.Message):
         may_reset: _builtins.bool = ...,
         unified_memory: _builtins.bool = ...,
         pci_subsystem_id: _builtins.str | None = ...,
+        cordoned: _builtins.bool = ...,
+        note: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "clique", b"clique", "compute_capability", b"compute_capability", "free_mib", b"free_mib", "loan", b"loan", "mig_enabled", b"mig_enabled", "minor", b"minor", "mode", b"mode", "numa", b"numa", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "problem", b"problem", "slice_length", b"slice_length", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_note", b"_note", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "clique", b"clique", "compute_capability", b"compute_capability", "free_mib", b"free_mib", "loan", b"loan", "mig_enabled", b"mig_enabled", "minor", b"minor", "mode", b"mode", "note", b"note", "numa", b"numa", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "problem", b"problem", "slice_length", b"slice_length", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "allocator", b"allocator", "clique", b"clique", "compute_capability", b"compute_capability", "free_mib", b"free_mib", "index", b"index", "links", b"links", "loan", b"loan", "may_reset", b"may_reset", "mig_enabled", b"mig_enabled", "mig_instances", b"mig_instances", "mig_profiles", b"mig_profiles", "minor", b"minor", "mode", b"mode", "model", b"model", "modes", b"modes", "numa", b"numa", "outside_mib", b"outside_mib", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "pinned", b"pinned", "problem", b"problem", "processes", b"processes", "slice_length", b"slice_length", "unified_memory", b"unified_memory", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_note", b"_note", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "allocator", b"allocator", "clique", b"clique", "compute_capability", b"compute_capability", "cordoned", b"cordoned", "free_mib", b"free_mib", "index", b"index", "links", b"links", "loan", b"loan", "may_reset", b"may_reset", "mig_enabled", b"mig_enabled", "mig_instances", b"mig_instances", "mig_profiles", b"mig_profiles", "minor", b"minor", "mode", b"mode", "model", b"model", "modes", b"modes", "note", b"note", "numa", b"numa", "outside_mib", b"outside_mib", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "pinned", b"pinned", "problem", b"problem", "processes", b"processes", "slice_length", b"slice_length", "unified_memory", b"unified_memory", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__clique: _TypeAlias = _typing.Literal["clique"]  # noqa: Y015
     _WhichOneofArgType__clique: _TypeAlias = _typing.Literal["_clique", b"_clique"]  # noqa: Y015
@@ -1297,6 +1321,8 @@ class Gpu(_message.Message):
     _WhichOneofArgType__minor: _TypeAlias = _typing.Literal["_minor", b"_minor"]  # noqa: Y015
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    _WhichOneofReturnType__note: _TypeAlias = _typing.Literal["note"]  # noqa: Y015
+    _WhichOneofArgType__note: _TypeAlias = _typing.Literal["_note", b"_note"]  # noqa: Y015
     _WhichOneofReturnType__numa: _TypeAlias = _typing.Literal["numa"]  # noqa: Y015
     _WhichOneofArgType__numa: _TypeAlias = _typing.Literal["_numa", b"_numa"]  # noqa: Y015
     _WhichOneofReturnType__pci_id: _TypeAlias = _typing.Literal["pci_id"]  # noqa: Y015
@@ -1327,6 +1353,8 @@ class Gpu(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__minor) -> _WhichOneofReturnType__minor | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__note) -> _WhichOneofReturnType__note | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__numa) -> _WhichOneofReturnType__numa | None: ...
     @_typing.overload
@@ -2473,23 +2501,46 @@ class ManageHostRequest(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     ACTION_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     action: _builtins.str
     """One of cordon, drain, resume or remove."""
     force: _builtins.bool
-    """For drain: release the host's grants instead of waiting for them."""
+    """For drain: stop the host's grants instead of waiting for them. Those with `requeue` wait again."""
+    by: _builtins.str
+    """For drain: when to force it, written like a request's deadline. Users are told, and the call returns at once."""
+    note: _builtins.str
+    """For cordon and drain: why. If it is absent, an earlier note stays."""
+    gpu: _builtins.str
+    """For cordon and resume: only this GPU, by its index or UUID."""
     def __init__(
         self,
         *,
         host: _builtins.str = ...,
         action: _builtins.str = ...,
         force: _builtins.bool = ...,
+        by: _builtins.str | None = ...,
+        note: _builtins.str | None = ...,
+        gpu: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_by", b"_by", "_gpu", b"_gpu", "_note", b"_note", "by", b"by", "gpu", b"gpu", "note", b"note"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "force", b"force", "host", b"host"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_by", b"_by", "_gpu", b"_gpu", "_note", b"_note", "action", b"action", "by", b"by", "force", b"force", "gpu", b"gpu", "host", b"host", "note", b"note"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__by: _TypeAlias = _typing.Literal["by"]  # noqa: Y015
+    _WhichOneofArgType__by: _TypeAlias = _typing.Literal["_by", b"_by"]  # noqa: Y015
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    _WhichOneofReturnType__note: _TypeAlias = _typing.Literal["note"]  # noqa: Y015
+    _WhichOneofArgType__note: _TypeAlias = _typing.Literal["_note", b"_note"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__by) -> _WhichOneofReturnType__by | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__note) -> _WhichOneofReturnType__note | None: ...
 
 Global___ManageHostRequest: _TypeAlias = ManageHostRequest  # noqa: Y015
 

@@ -94,7 +94,9 @@ def check_host_resources(host: Host, need: SlotDemand) -> Rejection | None:
 
 
 def check_gpu_health(gpu: Gpu) -> Rejection | None:
-    """Check that the GPU is the placer's to use, is in service, and is not backed off."""
+    """Check that the GPU is the placer's to use, is in service, and is neither cordoned nor backed off."""
+    if gpu.cordoned:
+        return Rejection.GPU_CORDONED
     if gpu.withheld:
         return Rejection.NOT_LENT
     if gpu.problem or gpu.blocked or gpu.resetting or gpu.uuid in gpu.host.duplicate_gpus:

@@ -29,6 +29,7 @@ class Gpu:
         self.pin = host.record.pins.get(info.uuid) if info.allocator == "placer" else None
         self.unified = info.unified_memory  # Whether its memory and its host's are one pool.
         self.resetting = info.uuid in host.record.resets
+        self.cordoned = info.uuid in host.record.cordoned_gpus
         self.found = host.record.found.get(info.uuid, ())  # Its standing MIG instances.
         # In MIG mode, an agent without root is told only the instances' memory.
         self.usable_mib = info.usable_mib or sum(instance.memory_mib for instance in self.found)
@@ -151,8 +152,9 @@ class Gpu:
         elif mode == "mig":
             held = frozenset((d.placement.profile_id, d.placement.start) if d.placement else d.fixed for d in devices)
         outages = self.uuid in host.backed_off, self.uuid in host.duplicate_gpus, self.blocked > 0, self.resetting
+        closed = *outages, self.cordoned
         queues = frozenset(self.queues) if devices and mode != "exclusive" else None
-        return hash((self.hardware, self.granted_mib, self.host_booked_mib, held, queues, outages, self._observed()))
+        return hash((self.hardware, self.granted_mib, self.host_booked_mib, held, queues, closed, self._observed()))
 
     def observe(self, status: GpuStatus | None) -> bool:
         """Apply the GPU's part of a report, and return whether anything changed that placement depends on."""

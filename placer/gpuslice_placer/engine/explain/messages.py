@@ -107,6 +107,7 @@ def describe(miss: Miss, need: SlotDemand) -> str:
     place = host.name if gpu is None else f"GPU {gpu.info.index} of {host.name}"
     phrase = PHRASES[why] if gpu else PHRASES[why].removeprefix("on ")
     details = {
+        Rejection.CORDONED: host.record.note,
         Rejection.CPUS: f"{max(0, host.free_millicores) / 1000:g} of the {need.millicores / 1000:g} asked for",
         Rejection.HOST_MEMORY: f"{format_size(max(0, host.free_memory_mib))} of {format_size(need.host_memory_mib)}",
     }
@@ -119,6 +120,7 @@ def describe(miss: Miss, need: SlotDemand) -> str:
             Rejection.UNSUPPORTED: f"it offers {', '.join(gpu.info.modes) or 'no mode'}",
             Rejection.NO_PROFILE: f"it has {', '.join(profiles)}",
             Rejection.TOO_SMALL: f"{format_size(gpu.usable_mib)} usable",
+            Rejection.GPU_CORDONED: host.record.cordoned_gpus.get(gpu.uuid, ""),
             Rejection.OUT_OF_SERVICE: gpu.outage or "",
             Rejection.BACKED_OFF: host.backed_off.get(gpu.uuid, ""),
             Rejection.OTHER_MODE: gpu.mode or "",

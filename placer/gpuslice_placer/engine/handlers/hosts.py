@@ -79,13 +79,10 @@ def cordon(engine: Engine, name: str, cordoned: bool, *, draining: bool = False)
 
 
 def drain(engine: Engine, name: str, *, force: bool) -> None:
-    """Cordon the host, and have its replicas replaced. With `force`, also end every grant that runs on it."""
+    """Cordon the host, and have its replicas replaced. With `force`, also stop every grant that runs on it."""
     cordon(engine, name, True, draining=True)
-    if not force:
-        return
-    for grant in grants_on(engine, host_named(engine, name)):
-        if any(slot.host == name and slot.running for slot in grant.slots):
-            engine.lifecycle.end(grant, "released", Reason("drained", f"An admin drained host {name}."))
+    if force:
+        engine.drains.force(name)
 
 
 def remove(engine: Engine, name: str) -> None:

@@ -393,6 +393,9 @@ class HostRecord:
     past_boots: tuple[str, ...] = ()  # Its earlier boot ids, by which a late report from before a reboot is recognised.
     cordoned: bool = False  # Whether it is closed to new work.
     draining: bool = False  # Whether its replicas are to move elsewhere.
+    drain_by: float | None = None  # When its drain is to be forced. It is cleared once that has happened.
+    note: str = ""  # The admin's words on why it is cordoned.
+    cordoned_gpus: dict[str, str] = field(default_factory=dict)  # By UUID, each GPU that takes no new work: its note.
     pins: dict[str, Pin] = field(default_factory=dict)  # By GPU UUID, the mode or MIG layout that an admin has fixed.
     found: dict[str, tuple[Instance, ...]] = field(default_factory=dict)  # By GPU UUID, its standing MIG instances.
     # Slots whose grant moved on while the host was silent. They stay allocated until the host confirms their end.

@@ -22,6 +22,7 @@ class Rejection(IntEnum):
     TOO_SMALL = auto()
     HOST_DOWN = auto()
     CORDONED = auto()
+    GPU_CORDONED = auto()
     NOT_LENT = auto()
     OUT_OF_SERVICE = auto()
     BACKED_OFF = auto()
@@ -55,6 +56,7 @@ PHRASES = {
     Rejection.TOO_SMALL: "too small",
     Rejection.HOST_DOWN: "on a host that is down",
     Rejection.CORDONED: "on a cordoned host",
+    Rejection.GPU_CORDONED: "cordoned",
     Rejection.NOT_LENT: "with Slurm, until a job runs `gpuslice slurm lend`",
     Rejection.OUT_OF_SERVICE: "out of service",
     Rejection.BACKED_OFF: "backed off after failing to prepare",

@@ -89,7 +89,7 @@ function gpuRow(host, gpu, holdings) {
 
 function heading(host) {
   const facts = [...new Set(host.gpus.map((gpu) => gpu.model)), ...Object.entries(host.labels).map((pair) => pair.join("="))];
-  const state = [host.state === "down" && "down", host.cordoned && "cordoned"].filter(Boolean).join(", ");
+  const state = [host.state === "down" && "down", host.cordoned && "cordoned", host.note].filter(Boolean).join(", ");
   if (host.simulated) facts.push("simulated");
   return el("h2", "", host.name, " ", state && el("span", "bad", state, " "), el("small", "", facts.join(" · ")));
 }
@@ -97,7 +97,7 @@ function heading(host) {
 function hostPanel(host, holdings) {
   const rows = host.gpus.map((gpu) => gpuRow(host, gpu, holdings.filter((held) => held.gpu === gpu.index)));
   const problems = host.gpus.flatMap((gpu) =>
-    [gpu.problem, ...(gpu.mig_instances ?? []).map((each) => each.problem)].filter(Boolean).map((text) => `GPU ${gpu.index}: ${text}`));
+    [gpu.cordoned && (gpu.note ? `cordoned (${gpu.note})` : "cordoned"), gpu.problem, ...(gpu.mig_instances ?? []).map((each) => each.problem)].filter(Boolean).map((text) => `GPU ${gpu.index}: ${text}`));
   const noisy = holdings.filter((held) => held.noisy).map((held) => `GPU ${held.gpu}, ${held.name}: ${held.noisy}`);
   const detail = el("p", "faint detail");
   const panel = el("section", "", heading(host), rows, [...host.problems, ...problems, ...noisy].map(note), detail);
