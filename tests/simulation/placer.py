@@ -44,6 +44,9 @@ class Store:
         }
         self._world.seen["repaired row"] += bool(rows)
 
+    def removed_users(self):
+        return set()
+
     def next_term(self, at_least=0):
         self.term = max(self.term + 1, at_least)
         return "cluster", self.term
