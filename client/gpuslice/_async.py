@@ -16,6 +16,8 @@ from gpuslice._connection import Access
 from gpuslice._models import (
     AllowedUser,
     AuditEntry,
+    Booking,
+    BookingFields,
     Capacity,
     Change,
     DefragPlan,
@@ -318,6 +320,25 @@ class AsyncClient:
 
     async def delete_service(self, name: str) -> Service:
         return await self._run(self._flows.delete_service(name))
+
+    async def create_booking(self, name: str, **fields: Unpack[BookingFields]) -> Booking:
+        return await self._run(self._flows.create_booking(name, fields))
+
+    async def booking(self, name: str) -> Booking:
+        return await self._run(self._flows.booking(name))
+
+    async def bookings(
+        self,
+        *,
+        user: str | None = None,
+        queue: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+    ) -> list[Booking]:
+        return await self._run(self._flows.bookings(user=user, queue=queue, since=since, until=until))
+
+    async def delete_booking(self, name: str) -> Booking:
+        return await self._run(self._flows.delete_booking(name))
 
     async def plan(self) -> Plan:
         return await self._run(self._flows.plan())

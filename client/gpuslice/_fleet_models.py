@@ -1,7 +1,9 @@
 """The values for hosts, queues, services, plans and reports. Import them from `_models`, which loads them on demand."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from datetime import date, timedelta
+from typing import Any, Literal, TypedDict
 
 from gpuslice._grant_models import Device, Grant, Isolation, MeasuredUse, Reason
 
@@ -130,6 +132,7 @@ class Snapshot:
 
     hosts: tuple[Host, ...]
     grants: tuple[Grant, ...]
+    bookings: "tuple[Booking, ...]" = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -498,6 +501,7 @@ class Plan:
     blocks: tuple[Block, ...]
     left_out: tuple[LeftOut, ...]
     shortfall: tuple[Shortfall, ...]
+    bookings: tuple[Block, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -595,3 +599,66 @@ class Sweep:
     next_job: str | None  # The id of the pending job that is to start next.
     created_at: float
     ended_at: float | None
+
+
+class BookingFields(TypedDict, total=False):
+    """The keyword arguments of `create_booking`. docs/bookings.md explains each."""
+
+    user: str | None
+    queue: str | None
+    maintenance: bool
+    gpus: int | None
+    models: Sequence[str]
+    hosts: Sequence[str]
+    from_: str | float | date
+    for_: str | timedelta
+    every: str | timedelta | None
+    until: str | float | date | None
+    note: str
+    time_zone: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occurrence:
+    """One stretch of time for which a booking holds its GPUs."""
+
+    starts_at: float
+    ends_at: float
+    hosts: tuple[PlanHost, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkInTheWay:
+    """A running grant that is not preemptible, and may still hold booked GPUs when they are due."""
+
+    id: str
+    name: str
+    user: str
+    hosts: tuple[str, ...]
+    ends_at: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Booking:
+    """GPUs that are held for a user, for a queue or for maintenance, once or repeatedly."""
+
+    name: str
+    state: str
+    user: str | None
+    queue: str | None
+    maintenance: bool
+    gpus: int | None
+    models: tuple[str, ...]
+    hosts: tuple[str, ...]
+    starts_at: float
+    duration_seconds: float
+    every_seconds: float | None
+    until: float | None
+    time_zone: str
+    note: str
+    created_at: float
+    created_by: str | None
+    configured: bool
+    problem: str | None
+    occurrences: tuple[Occurrence, ...]
+    in_the_way: tuple[WorkInTheWay, ...]

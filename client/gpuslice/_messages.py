@@ -40,6 +40,20 @@ def request_message(fields: RequestFields) -> pb.Request:
     return build_message(pb.Request, fields)
 
 
+def booking_message(name: str, fields: Mapping[str, object]) -> pb.CreateBookingRequest:
+    """Return the call that creates a booking. Unless it names a time zone, its times are in this process's."""
+    from gpuslice_shared.base.local_zone import local_zone  # `gpuslice run` must not pay for this import.
+
+    given = {key.removesuffix("_"): value for key, value in fields.items() if value is not None}
+    if not given.get("time_zone"):
+        start = given.get("from")
+        given["time_zone"] = getattr(getattr(start, "tzinfo", None), "key", None) or local_zone()
+    for key in given.keys() & {"from", "for", "every", "until"}:
+        value = given[key]
+        given[key] = f"{value.total_seconds():f}s" if isinstance(value, timedelta) else str(value)
+    return build_message(pb.CreateBookingRequest, {"name": name, **given})
+
+
 def build_message(kind: type[M], fields: Mapping[str, object], prefix: str = "") -> M:
     """Return a message with these fields, leaving out those that are None. `prefix` precedes their names in errors."""
     message = kind()

@@ -23,7 +23,7 @@ from google.protobuf.message import Message
 
 from gpuslice import _capabilities, _models
 from gpuslice._connection import Access
-from gpuslice._messages import build_message, request_message
+from gpuslice._messages import booking_message, build_message, request_message
 from gpuslice._models import Grant, Refused, RequestFields, from_message
 from gpuslice._own_job import own_grant, touch_own_file
 from gpuslice_shared.base.errors import Denied, Error, Unavailable
@@ -346,6 +346,19 @@ class Flows:
 
     def update_sweep(self, **fields: object) -> Flow[_models.Sweep]:
         return self._model("UpdateSweep", build_message(pb.UpdateSweepRequest, fields), None)
+
+    def create_booking(self, name: str, fields: _models.BookingFields) -> Flow[_models.Booking]:
+        return self._model("CreateBooking", booking_message(name, fields))
+
+    def booking(self, name: str) -> Flow[_models.Booking]:
+        return self._model("GetBooking", build_message(pb.BookingRef, {"name": name}))
+
+    def bookings(self, **fields: object) -> Flow[list[_models.Booking]]:
+        answer = yield from self.call("ListBookings", build_message(pb.ListBookingsRequest, fields))
+        return list(from_message(answer.bookings))
+
+    def delete_booking(self, name: str) -> Flow[_models.Booking]:
+        return self._model("DeleteBooking", build_message(pb.BookingRef, {"name": name}))
 
     def queues(self) -> Flow[_models.QueueList]:
         return self._model("ListQueues", pb.ListQueuesRequest())

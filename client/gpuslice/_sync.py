@@ -383,6 +383,29 @@ class Client:
         """Start to delete a service, which is gone once its replicas have drained."""
         return self._run(self._flows.delete_service(name))
 
+    def create_booking(self, name: str, **fields: Unpack[_models.BookingFields]) -> _models.Booking:
+        """Book GPUs for a later time. `from_` and `for_` are required. An equal call gets the same booking again."""
+        return self._run(self._flows.create_booking(name, fields))
+
+    def booking(self, name: str) -> _models.Booking:
+        """Return a booking, with its next ten occurrences and the work that is in its way."""
+        return self._run(self._flows.booking(name))
+
+    def bookings(
+        self,
+        *,
+        user: str | None = None,
+        queue: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+    ) -> list[_models.Booking]:
+        """List the bookings that are not over, or with `since` or `until` their occurrences in that span of time."""
+        return self._run(self._flows.bookings(user=user, queue=queue, since=since, until=until))
+
+    def delete_booking(self, name: str) -> _models.Booking:
+        """Delete a booking with all its repeats. Work that runs on its GPUs goes on."""
+        return self._run(self._flows.delete_booking(name))
+
     def plan(self) -> _models.Plan:
         """Return the plan for the next day: running work, the services' curves, and the jobs that are planned."""
         return self._run(self._flows.plan())

@@ -40,6 +40,7 @@ _MODULES = {
     "gpuslice_cli.commands.show": ("show",),
     "gpuslice_cli.commands.grants": ("acquire", "explain", "renew", "update", "release", "list", "watch"),
     "gpuslice_cli.commands.queues": ("queues", "defrag"),
+    "gpuslice_cli.commands.bookings": ("booking",),
     "gpuslice_cli.commands.report": ("report",),
     "gpuslice_cli.commands.top": ("top",),
     "gpuslice_cli.commands.size": ("size",),
@@ -62,6 +63,7 @@ _WITH_PROGRESS = (
     *("acquire", "show", "explain", "renew", "update", "release", "list", "logs", "wait", "cancel"),
     *("status", "capacity", "partition", "host", "queues", "defrag", "report", "whatif", "plan", "token", "audit"),
     "notify",
+    "booking",
 )
 # These commands read no file and need no terminal, so another host can run them for a user who has no placer.
 _WORK_OVER_SSH = (

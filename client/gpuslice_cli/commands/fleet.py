@@ -10,6 +10,7 @@ from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.commands.grants import file_option, load_request
 from gpuslice_cli.commands.sweep_lookup import sweeps_of
+from gpuslice_cli.render.bookings import draw_bookings
 from gpuslice_cli.render.fleet import draw_grants, draw_hosts
 from gpuslice_cli.render.text import local_time, print_json
 from gpuslice_shared.base.errors import BadInput, NotFound
@@ -24,7 +25,7 @@ _STATE_AFTER = {"cordon": "cordoned", "drain": "cordoned and empty", "resume": "
 @click.command()
 @options.as_json
 def status(as_json: bool) -> None:
-    """Show the hosts, their GPUs and the live grants."""
+    """Show the hosts, their GPUs, the live grants and the bookings."""
     with Client() as client:
         snapshot = client.status()
         sweeps = [] if as_json else sweeps_of(client, snapshot.grants)
@@ -33,6 +34,8 @@ def status(as_json: bool) -> None:
     else:
         draw_hosts(snapshot.hosts, snapshot.grants)
         draw_grants(snapshot.grants, sweeps)
+        if snapshot.bookings:
+            draw_bookings(snapshot.bookings)
 
 
 @click.command()

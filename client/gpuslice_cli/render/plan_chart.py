@@ -20,7 +20,8 @@ _MAX_GROUP_ROWS = 32
 _GPUS_PER_HOST = 8  # A group is a multiple of this, so that it usually holds whole hosts.
 _COLOURS = ("green", "yellow", "magenta", "cyan", "red")
 _SHADES = " .:-=+*#%@"  # These run from idle to full.
-_MARKS = {"service": "#", "running": "="}  # A planned job is marked with its letter instead.
+# A planned job is marked with its letter instead.
+_MARKS = {"service": "#", "running": "=", "booked": "~", "maintenance": "!"}
 
 
 def live_chart(plan: Plan) -> Chart:
@@ -34,7 +35,7 @@ def live_chart(plan: Plan) -> Chart:
             start=(block.start - plan.at) / DAY,
             end=(block.end - plan.at) / DAY,
         )
-        for block in plan.blocks
+        for block in (*plan.bookings, *plan.blocks)  # Work is painted over the bookings that it runs in.
     ]
     local_time_of_day = (plan.at + time.localtime(plan.at).tm_gmtoff) % DAY
     return Chart({host.name: host.gpus for host in plan.hosts}, bars, plan_svg.ticks(local_time_of_day, DAY))
@@ -45,6 +46,8 @@ def live_notes(plan: Plan, letters: dict[str, str]) -> Iterator[str]:
     starts = {block.name: block.start for block in plan.blocks if block.kind == "planned"}
     for name, start in starts.items():
         yield f"{letters.get(name, '')} {name}: from {local_time(start)}".lstrip()
+    for name, kind, start in dict.fromkeys((block.name, block.kind, block.start) for block in plan.bookings):
+        yield f"{_MARKS[kind]} {name}: {kind} from {local_time(start)}"
     for job in plan.left_out:
         yield f"Left out: {job.name} ({job.reason.code}): {job.reason.message}"
     for shortfall in plan.shortfall:
@@ -64,6 +67,8 @@ def draw_chart(chart: Chart, echo: Callable[[str], object] = click.echo) -> dict
     cells = _paint_bars(chart, letters)
     labels = [f"{host} {gpu}" for host, gpu in chart.rows]
     legend = "# a service, = running work, . idle; a letter is a job"
+    if any(bar.kind in ("booked", "maintenance") for bar in chart.bars):
+        legend += "; ~ booked, ! maintenance"
     if len(cells) > _MAX_GPU_ROWS:
         group_size = _GPUS_PER_HOST * math.ceil(len(cells) / (_GPUS_PER_HOST * _MAX_GROUP_ROWS))
         cells = [_shade_group(cells[first : first + group_size]) for first in range(0, len(cells), group_size)]

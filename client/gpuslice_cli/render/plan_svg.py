@@ -29,7 +29,7 @@ class Bar(NamedTuple):
     """A job or a service on some GPUs of one host, for a stretch of time."""
 
     name: str
-    kind: str  # This is "planned", "service" or "running".
+    kind: str  # This is "planned", "service", "running", "booked" or "maintenance".
     host: str
     gpus: Sequence[int]
     # The start and end are shares of the chart's width, from 0 to 1.
@@ -95,12 +95,14 @@ def svg(chart: Chart) -> str:
 
 
 def _colour(bar: Bar) -> str:
-    """Return a blue for a service, grey for running work, and a hue from red to green for a planned job."""
+    """Return a blue for a service, grey for running work, violet for a booking, and red to green for a planned job."""
     name_hash = crc32(bar.name.encode())  # Unlike `hash`, this gives a name the same colour in every run.
     if bar.kind == "service":
         return f"hsl({200 + name_hash % 40},45%,72%)"
     if bar.kind == "running":
         return "#d0d0d0"
+    if bar.kind in ("booked", "maintenance"):
+        return "#d9c2f0" if bar.kind == "booked" else "#a98bc4"
     return f"hsl({name_hash % 150},65%,72%)"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
+from gpuslice_placer.api.bookings import BookingApi
 from gpuslice_placer.api.inputs import Fields
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.paging import Parts
@@ -20,12 +21,20 @@ class FleetApi:
 
     def __init__(self, writer: Writer, changes: ChangeStream, config_problem: Callable[[], str | None]) -> None:
         self._live = LiveReader(writer)
+        self._bookings = BookingApi(writer)
         self._changes = changes
         self._config_problem = config_problem
 
     async def status(self, caller: Caller) -> Parts:
-        """Return every host and every live grant."""
-        return self._live.snapshot(forecast=True)
+        """Return every host, every live grant, and every booking that is not over."""
+
+        async def parts() -> Parts:
+            async for part in self._live.snapshot(forecast=True):
+                yield part
+            async for part in await self._bookings.list_all(caller, {}):
+                yield part
+
+        return parts()
 
     async def watch(self, authenticate: Callable[[], Caller], cursor: str) -> AsyncIterator[View]:
         """Yield the changes after `cursor`. A stream can outlive its token, so each change is authenticated anew."""

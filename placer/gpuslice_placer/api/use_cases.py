@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gpuslice_placer.agent_link import AgentLink
+from gpuslice_placer.api.bookings import BookingApi
 from gpuslice_placer.api.bulk import BulkApi
 from gpuslice_placer.api.fleet import FleetApi
 from gpuslice_placer.api.grants import GrantApi
@@ -38,6 +39,7 @@ class UseCases:
         self.grants = GrantApi(writer, changes, max_pending)
         self.bulk = BulkApi(writer, self.grants)
         self.sweeps = SweepApi(writer, self.grants)
+        self.bookings = BookingApi(writer)
         self.fleet = FleetApi(writer, changes, config_problem)
         self.hosts = HostApi(writer, link, notifier)
         self.services = ServiceApi(writer)

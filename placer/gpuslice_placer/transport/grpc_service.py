@@ -200,6 +200,22 @@ class PlacerService:
         return pb.Sweep(**await self._api.sweeps.update(caller, message.name, _fields_except_name(message)))
 
     @_unary
+    async def CreateBooking(self, message: pb.CreateBookingRequest, caller: Caller) -> pb.Booking:
+        return pb.Booking(**await self._api.bookings.create(caller, fields_of(message)))
+
+    @_unary
+    async def GetBooking(self, message: pb.BookingRef, caller: Caller) -> pb.Booking:
+        return pb.Booking(**await self._api.bookings.get(caller, message.name))
+
+    @_unary
+    async def ListBookings(self, message: pb.ListBookingsRequest, caller: Caller) -> bytes:
+        return await encode(pb.BookingList, await self._api.bookings.list_all(caller, fields_of(message)))
+
+    @_unary
+    async def DeleteBooking(self, message: pb.BookingRef, caller: Caller) -> pb.Booking:
+        return pb.Booking(**await self._api.bookings.delete(caller, message.name))
+
+    @_unary
     async def Status(self, message: pb.StatusRequest, caller: Caller) -> bytes:
         return await encode(pb.Snapshot, await self._api.fleet.status(caller))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant, Slot
+from gpuslice_placer.views.bookings import plan_blocks
 from gpuslice_placer.views.grants import View, reason_view
 from gpuslice_placer.writer.pacer import Steps, at_once
 from gpuslice_shared.base.units import DAY
@@ -17,7 +18,8 @@ def plan_view(engine: Engine) -> View:
 def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] | None = None) -> Steps[View]:
     """Return what the named hosts, or all, are expected to run in the next 24 hours.
 
-    The blocks are of running work, of the replicas that services' curves will add, and of planned jobs.
+    The blocks are of running work, of the replicas that services' curves will add, and of planned jobs. Bookings
+    have blocks of their own, since a client of 0.3.0 fails on a kind of block that it does not know.
     """
     engine.scheduler.sync()
     state = engine.state
@@ -59,6 +61,10 @@ def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] 
         end = max(now, reservation.starts_at) + (reservation.grant.request.time_limit or DAY)
         shown += blocks(reservation.grant.name, "planned", reservation.slots, reservation.starts_at, end)
         yield
+    booked: list[View] = []
+    for booking in list(state.bookings.values()):
+        booked += (block for block in plan_blocks(state, booking, now, now + DAY) if block["host"] in hosts)
+        yield
     unplanned = []
     for key, why in left_out.items():
         if not calendar.planned_jobs.is_beyond_horizon(pending[key]):
@@ -69,6 +75,7 @@ def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] 
         "at": now,
         "hosts": [{"name": name, "gpus": [g.info.index for g in host.gpus]} for name, host in hosts.items()],
         "blocks": shown,
+        **({"bookings": booked} if booked else {}),
         "left_out": unplanned,
         "shortfall": [
             {"service": name, "at": max(now, at), "replicas": count} for (name, at), count in shortfalls.items()

@@ -40,6 +40,11 @@ def calendar_time(text: str, now: float, zone: str) -> CalendarTime:
     )
 
 
+def end_of(time: CalendarTime, zone: str) -> float:
+    """Return the last second of a whole day, or else the time itself. An `until` includes the day that it names."""
+    return from_wall_time(time.wall + DAY, zone) - 1 if time.whole_day else time.at
+
+
 def _parse(text: str, now: float, zone: str) -> CalendarTime:
     def local(wall: float, whole_day: bool = False) -> CalendarTime:
         return CalendarTime(from_wall_time(wall, zone), wall, whole_day)

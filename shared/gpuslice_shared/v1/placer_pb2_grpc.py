@@ -131,6 +131,26 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
                 _registered_method=True)
+        self.CreateBooking = channel.unary_unary(
+                '/gpuslice.v1.Placer/CreateBooking',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateBookingRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Booking.FromString,
+                _registered_method=True)
+        self.GetBooking = channel.unary_unary(
+                '/gpuslice.v1.Placer/GetBooking',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.BookingRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Booking.FromString,
+                _registered_method=True)
+        self.ListBookings = channel.unary_unary(
+                '/gpuslice.v1.Placer/ListBookings',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListBookingsRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.BookingList.FromString,
+                _registered_method=True)
+        self.DeleteBooking = channel.unary_unary(
+                '/gpuslice.v1.Placer/DeleteBooking',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.BookingRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Booking.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/gpuslice.v1.Placer/Status',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.StatusRequest.SerializeToString,
@@ -410,6 +430,34 @@ class PlacerServicer:
 
     def UpdateSweep(self, request, context):
         """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateBooking(self, request, context):
+        """Books GPUs for a later time. An equal call gets the same booking again, until that is over.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetBooking(self, request, context):
+        """Returns a booking, with its next ten occurrences and the work that is in its way.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBookings(self, request, context):
+        """Returns the bookings that are not over, or those within a span of time, the earliest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteBooking(self, request, context):
+        """Deletes a booking with all its repeats, and returns it as it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -710,6 +758,26 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.UpdateSweep,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.SerializeToString,
+            ),
+            'CreateBooking': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateBooking,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateBookingRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Booking.SerializeToString,
+            ),
+            'GetBooking': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetBooking,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.BookingRef.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Booking.SerializeToString,
+            ),
+            'ListBookings': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBookings,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ListBookingsRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.BookingList.SerializeToString,
+            ),
+            'DeleteBooking': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteBooking,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.BookingRef.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Booking.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -1350,6 +1418,114 @@ class Placer:
             '/gpuslice.v1.Placer/UpdateSweep',
             gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateBooking(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/CreateBooking',
+            gpuslice__shared_dot_v1_dot_placer__pb2.CreateBookingRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Booking.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetBooking(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/GetBooking',
+            gpuslice__shared_dot_v1_dot_placer__pb2.BookingRef.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Booking.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBookings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ListBookings',
+            gpuslice__shared_dot_v1_dot_placer__pb2.ListBookingsRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.BookingList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteBooking(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/DeleteBooking',
+            gpuslice__shared_dot_v1_dot_placer__pb2.BookingRef.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Booking.FromString,
             options,
             channel_credentials,
             insecure,

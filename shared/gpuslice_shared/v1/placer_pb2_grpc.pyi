@@ -80,6 +80,14 @@ class PlacerStub:
     """Returns the live sweeps."""
     UpdateSweep: _grpc.UnaryUnaryMultiCallable[_placer_pb2.UpdateSweepRequest, _placer_pb2.Sweep]
     """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
+    CreateBooking: _grpc.UnaryUnaryMultiCallable[_placer_pb2.CreateBookingRequest, _placer_pb2.Booking]
+    """Books GPUs for a later time. An equal call gets the same booking again, until that is over."""
+    GetBooking: _grpc.UnaryUnaryMultiCallable[_placer_pb2.BookingRef, _placer_pb2.Booking]
+    """Returns a booking, with its next ten occurrences and the work that is in its way."""
+    ListBookings: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListBookingsRequest, _placer_pb2.BookingList]
+    """Returns the bookings that are not over, or those within a span of time, the earliest first."""
+    DeleteBooking: _grpc.UnaryUnaryMultiCallable[_placer_pb2.BookingRef, _placer_pb2.Booking]
+    """Deletes a booking with all its repeats, and returns it as it was."""
     Status: _grpc.UnaryUnaryMultiCallable[_placer_pb2.StatusRequest, _placer_pb2.Snapshot]
     """Returns every host and every live grant."""
     Watch: _grpc.UnaryStreamMultiCallable[_placer_pb2.WatchRequest, _placer_pb2.Change]
@@ -191,6 +199,14 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the live sweeps."""
     UpdateSweep: _aio.UnaryUnaryMultiCallable[_placer_pb2.UpdateSweepRequest, _placer_pb2.Sweep]  # type: ignore[assignment]
     """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
+    CreateBooking: _aio.UnaryUnaryMultiCallable[_placer_pb2.CreateBookingRequest, _placer_pb2.Booking]  # type: ignore[assignment]
+    """Books GPUs for a later time. An equal call gets the same booking again, until that is over."""
+    GetBooking: _aio.UnaryUnaryMultiCallable[_placer_pb2.BookingRef, _placer_pb2.Booking]  # type: ignore[assignment]
+    """Returns a booking, with its next ten occurrences and the work that is in its way."""
+    ListBookings: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListBookingsRequest, _placer_pb2.BookingList]  # type: ignore[assignment]
+    """Returns the bookings that are not over, or those within a span of time, the earliest first."""
+    DeleteBooking: _aio.UnaryUnaryMultiCallable[_placer_pb2.BookingRef, _placer_pb2.Booking]  # type: ignore[assignment]
+    """Deletes a booking with all its repeats, and returns it as it was."""
     Status: _aio.UnaryUnaryMultiCallable[_placer_pb2.StatusRequest, _placer_pb2.Snapshot]  # type: ignore[assignment]
     """Returns every host and every live grant."""
     Watch: _aio.UnaryStreamMultiCallable[_placer_pb2.WatchRequest, _placer_pb2.Change]  # type: ignore[assignment]
@@ -407,6 +423,38 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Sweep, _abc.Awaitable[_placer_pb2.Sweep]]:
         """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
+
+    @_abc_1.abstractmethod
+    def CreateBooking(
+        self,
+        request: _placer_pb2.CreateBookingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Booking, _abc.Awaitable[_placer_pb2.Booking]]:
+        """Books GPUs for a later time. An equal call gets the same booking again, until that is over."""
+
+    @_abc_1.abstractmethod
+    def GetBooking(
+        self,
+        request: _placer_pb2.BookingRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Booking, _abc.Awaitable[_placer_pb2.Booking]]:
+        """Returns a booking, with its next ten occurrences and the work that is in its way."""
+
+    @_abc_1.abstractmethod
+    def ListBookings(
+        self,
+        request: _placer_pb2.ListBookingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.BookingList, _abc.Awaitable[_placer_pb2.BookingList]]:
+        """Returns the bookings that are not over, or those within a span of time, the earliest first."""
+
+    @_abc_1.abstractmethod
+    def DeleteBooking(
+        self,
+        request: _placer_pb2.BookingRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Booking, _abc.Awaitable[_placer_pb2.Booking]]:
+        """Deletes a booking with all its repeats, and returns it as it was."""
 
     @_abc_1.abstractmethod
     def Status(

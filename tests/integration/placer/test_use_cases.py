@@ -41,6 +41,10 @@ def service(name, user=None):
     return {"name": name, "tensor_parallel": 2, "replica": {"user": user}}
 
 
+def booking(name, user, start):
+    return {"name": name, "user": user, "gpus": 1, "from": start, "for": "1h"}
+
+
 def heartbeat(user):
     return {"name": f"{user}s", "user": user, "host": "n"}
 
@@ -60,8 +64,8 @@ async def unconfigured(call):
         await call
 
 
-# The RPC, the roles that may make this call of it, and the call. The caller is bob. He and ann each have a grant and
-# a service: `bob` and `bobs`, `ann` and `anns`.
+# The RPC, the roles that may make this call of it, and the call. The caller is bob. He and ann each have a grant, a
+# booking and a service. The first two are named `bob` and `ann`, and the services `bobs` and `anns`.
 CASES = [
     ("Acquire", WRITERS, lambda api, who: api.grants.acquire(who, raw(**WAITS))),
     ("Acquire", FOR_OTHERS, lambda api, who: api.grants.acquire(who, raw(user="ann", **WAITS))),
@@ -92,6 +96,11 @@ CASES = [
     ("ListSweeps", EVERYONE, lambda api, who: whole(api.sweeps.list_all(who, 0))),
     ("UpdateSweep", WRITERS, lambda api, who: api.sweeps.update(who, "bob", {"max_running": 1, "priority": 1})),
     ("UpdateSweep", FOR_OTHERS, lambda api, who: api.sweeps.update(who, "ann", {"max_running": 1})),
+    ("CreateBooking", ADMINS, lambda api, who: api.bookings.create(who, booking("new", "bob", "3d"))),
+    ("GetBooking", EVERYONE, lambda api, who: api.bookings.get(who, "ann")),
+    ("ListBookings", EVERYONE, lambda api, who: whole(api.bookings.list_all(who, {}))),
+    ("DeleteBooking", WRITERS, lambda api, who: api.bookings.delete(who, "bob")),
+    ("DeleteBooking", ADMINS, lambda api, who: api.bookings.delete(who, "ann")),
     ("Explain", EVERYONE, lambda api, who: api.grants.explain(who, "ann")),
     ("List", EVERYONE, lambda api, who: whole(api.grants.search(who))),
     ("Capacity", EVERYONE, lambda api, who: api.grants.capacity(who, raw())),
@@ -149,6 +158,7 @@ async def placer(folder):
     for user in ("ann", "bob"):
         await api.grants.acquire(ROOT, raw(name=user, user=user, tags={"sweep": user}, **WAITS), attempt="key")
         await api.services.apply(ROOT, service(f"{user}s", user))
+        await api.bookings.create(ROOT, booking(user, user, "30d"))
     try:
         yield api
     finally:

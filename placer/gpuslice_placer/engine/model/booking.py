@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from gpuslice_placer.engine.model.booked_room import BookedGpus, Room
-from gpuslice_shared.base.calendar_times import calendar_time
+from gpuslice_shared.base.calendar_times import calendar_time, end_of
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.time_zones import format_time, from_wall_time
 from gpuslice_shared.base.units import DAY
@@ -143,8 +143,7 @@ def booking_of(spec: BookingSpec, now: float, default_zone: str = "UTC", created
 
 def _last_start(text: str, now: float, first_start: float, zone: str) -> float:
     """Return the latest start that `until` allows. A day without a time counts whole."""
-    found = calendar_time(text, now, zone)
-    until = from_wall_time(found.wall + DAY, zone) - 1 if found.whole_day else found.at
+    until = end_of(calendar_time(text, now, zone), zone)
     if until < first_start:
         raise BadInput(f"{text!r} is before the first start, which is {format_time(first_start, zone)}")
     return until
