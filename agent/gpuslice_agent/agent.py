@@ -26,8 +26,8 @@ from gpuslice_agent.slots.manager import SlotManager
 from gpuslice_agent.slots.take_up import JournalRebuilder
 from gpuslice_agent.slurm.hooks import SlurmHooks
 from gpuslice_agent.system import model_cache
+from gpuslice_agent.system.identities import Identities
 from gpuslice_shared.base.tokens import VOUCHER_S, Voucher
-from gpuslice_shared.base.users import user_name
 from gpuslice_shared.protocol.messages import Desired, Report
 
 log = logging.getLogger(__name__)
@@ -65,6 +65,7 @@ class Agent:
         self._rebuilder = JournalRebuilder(self.inventory, journal, machine, self.slots.preparer, self.slots.notices)
         self._resetter = Resetter(machine, nvml, journal)
         self._fabric = FabricWatch(machine)
+        self._identities = Identities()
 
         self._first_reconciles: list[asyncio.Task[None]] = []
         self._fabric_check: asyncio.Task[None] | None = None
@@ -139,10 +140,12 @@ class Agent:
             slurm_jobs=self.slurm.jobs.statuses(),
         )
 
-    def vouch(self, host: str, uid: int) -> str:
-        """Return a voucher: a short-lived, signed statement of a local user's name, which the placer accepts."""
+    async def vouch(self, host: str, uid: int) -> str:
+        """Return a voucher: a short-lived, signed statement of a local user's name and groups."""
+        user, groups = await self._identities.of(uid)
         expires = int(time.monotonic()) + VOUCHER_S
-        return Voucher(host, user_name(uid), expires).signed(self._journal.boot.voucher_key)
+        told = groups if self._journal.persistent.placer_reads_groups else None
+        return Voucher(host, user, expires, told).signed(self._journal.boot.voucher_key)
 
     async def watch(self) -> None:
         """Run the periodic checks for ever. Whatever waits for the driver runs in a task of its own."""
@@ -195,6 +198,9 @@ class Agent:
         """Save what must survive a reboot, and reconcile each GPU whose pin has changed."""
         persistent = self._journal.persistent
         stamp = desired.stamp
+        if persistent.placer_reads_groups != desired.reads_groups:
+            persistent.placer_reads_groups = desired.reads_groups
+            self._journal.save_persistent()
         # The pins of Slurm's GPUs come from the config, so the placer cannot change them.
         slurm_gpus = {gpu.uuid for gpu in self.inventory.gpus.values() if gpu.owned_by_slurm}
         pins = {uuid: pin for uuid, pin in desired.pins.items() if uuid not in slurm_gpus}

@@ -142,6 +142,7 @@ class PersistentState(BaseModel):
     format: Literal[1] = 1
     cluster_id: str | None = None
     term: int = 0
+    placer_reads_groups: bool = False  # It is kept, since a voucher may be asked for before the placer is heard again.
     pins: dict[str, Pin] = {}
     loans: dict[str, LoanRecord] = {}  # Loans by GPU. They persist, since a borrower's MIG mode can outlive a boot.
     boots: list[str] = []  # The ids of the last few boots, with the current one last.

@@ -351,6 +351,7 @@ class AgentLink(Connection):
             pins=host.record.pins,
             resets=self._only_awaited(host.record.resets),
             offers_take_up=True,
+            reads_groups=True,
             take_up=_take_up(self._writer.engine.state, host, take_up_id, specs) if take_up_id else None,
         )
 

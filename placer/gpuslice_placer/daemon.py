@@ -33,6 +33,7 @@ from gpuslice_placer.writer.clock_check import ClockCheck
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base import atomic_files
 from gpuslice_shared.base.errors import Error
+from gpuslice_shared.base.tokens import MAX_VOUCHER_GROUPS_BYTES
 from gpuslice_shared.rpc import MAX_CALL_BYTES, keepalive_options
 from gpuslice_shared.runtime import daemon, http
 from gpuslice_shared.spec import files
@@ -145,6 +146,8 @@ async def _server(address: str, tls: Tls | None, service: PlacerService, tokens:
     options += [("grpc.http2.min_ping_interval_without_data_ms", 500), ("grpc.keepalive_permit_without_calls", 1)]
     # The placer pings too, to free the streams and sockets of clients that have vanished.
     options += keepalive_options()
+    # The voucher of a user in hundreds of groups is above gRPC's default of 8 KiB for a call's headers.
+    options += [("grpc.max_metadata_size", MAX_VOUCHER_GROUPS_BYTES + 8192)]
     server = grpc.aio.server(interceptors=[AuthInterceptor(tokens)], options=options)
     add_service(service, server)
     health_service = health.aio.HealthServicer()

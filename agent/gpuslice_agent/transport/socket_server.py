@@ -91,7 +91,7 @@ async def _dispatch(agent: Agent, request: _Request, host: str, pid: int, uid: i
         case "shelter":
             await agent.attacher.shelter(pid, uid)
         case "vouch":
-            return {"voucher": agent.vouch(host, uid)}
+            return {"voucher": await agent.vouch(host, uid)}
         case "prolog" | "epilog":
             await agent.slurm.handle_prolog_or_epilog(request.op, pid, uid)
         case "lend" | "loan" | "return":

@@ -67,7 +67,7 @@ class Tokens:
             if voucher is None:
                 raise Unauthenticated(tokens.NEEDED)
             return self._vouched_caller(voucher, secret, origin)
-        caller = Caller(token.user, token.role, token, f"token {token.id}{origin}")
+        caller = Caller(token.user, token.role, token, f"token {token.id}{origin}", groups=frozenset(token.groups))
         if problem := self._why_invalid(token):
             # A client whose token is refused withdraws its waiting grants, and a wrong date must not cause that.
             if problem == _EXPIRED and self._writer.engine.timers.clock_in_doubt:
@@ -205,7 +205,8 @@ class Tokens:
             with suppress(ValidationError):
                 user = _NAME.validate_python(voucher.user)
                 self._writer.require_not_removed(user)
-                return Caller(user, "user", self._local_users, f"host {host.name}{origin}", host.name)
+                groups = None if voucher.groups is None else frozenset(voucher.groups)
+                return Caller(user, "user", self._local_users, f"host {host.name}{origin}", host.name, groups)
         raise Unauthenticated("the agent's voucher is not valid, or no longer")
 
 

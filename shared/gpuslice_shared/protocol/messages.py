@@ -386,6 +386,7 @@ class Desired(Message):
     resets: dict[Id, Id] = Field({}, description="By GPU, the id of a reset. The agent tries each id only once.")
     offers_take_up: bool = Field(False, description="The placer answers a `take_up_id`. An older one never says so.")
     take_up: TakeUp | None = None
+    reads_groups: bool = Field(False, description="The placer takes vouchers with groups. An older one refuses them.")
 
 
 class Hello(Message):
