@@ -192,8 +192,16 @@ class AsyncClient:
     async def queues(self) -> QueueList:
         return await self._run(self._flows.queues())
 
-    async def report(self, *, since: float | None = None, until: float | None = None, by: Sequence[str] = ()) -> Report:
-        return await self._run(self._flows.report(since, until, by))
+    async def report(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        by: Sequence[str] = (),
+        queue: str | None = None,
+        month: str | None = None,
+    ) -> Report:
+        return await self._run(self._flows.report(since, until, by, queue, month))
 
     async def waste(self, *, since: float | None = None, until: float | None = None) -> Waste:
         return await self._run(self._flows.waste(since, until))

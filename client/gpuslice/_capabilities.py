@@ -14,6 +14,7 @@ from gpuslice_shared.release import (
     TAKES_HOST_OPTIONS,
     TAKES_MAX_RUNNING,
     TAKES_NOTIFY,
+    TAKES_REPORT_FILTERS,
     TAKES_RESIZE,
     TAKES_RESULTS,
     TAKES_RETRIES,
@@ -29,6 +30,8 @@ def needed_by(message: Message) -> dict[str, str]:
         return {"results": TAKES_RESULTS} if message.results else {}
     if isinstance(message, pb.ManageHostRequest):
         return {field: TAKES_HOST_OPTIONS for field in ("by", "note", "gpu") if message.HasField(field)}
+    if isinstance(message, pb.ReportRequest):
+        return {field: TAKES_REPORT_FILTERS for field in ("queue", "month") if message.HasField(field)}
     needed: dict[str, str] = {}
     for request in _requests_in(message):
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}

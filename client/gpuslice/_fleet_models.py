@@ -251,6 +251,10 @@ class Usage:
     lost_gpu_hours: float
     outside_gpu_hours: float = 0.0
     name: str | None = None
+    model: str | None = None
+    cost: float | None = None
+    unpriced_gpu_hours: float = 0.0
+    unused_booked_gpu_hours: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +265,8 @@ class Report:
     until: float
     rows: tuple[Usage, ...]
     total: Usage
+    unpriced_models: tuple[str, ...] = ()
+    time_zone: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

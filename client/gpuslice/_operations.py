@@ -363,8 +363,11 @@ class Flows:
     def queues(self) -> Flow[_models.QueueList]:
         return self._model("ListQueues", pb.ListQueuesRequest())
 
-    def report(self, since: float | None, until: float | None, by: Sequence[str]) -> Flow[_models.Report]:
-        fields = {"since": since, "until": until, "by": [by] if isinstance(by, str) else by}
+    def report(
+        self, since: float | None, until: float | None, by: Sequence[str], queue: str | None, month: str | None
+    ) -> Flow[_models.Report]:
+        keys = [by] if isinstance(by, str) else by
+        fields = {"since": since, "until": until, "by": keys, "queue": queue, "month": month}
         return self._model("GetReport", build_message(pb.ReportRequest, fields), None)
 
     def waste(self, since: float | None, until: float | None) -> Flow[_models.Waste]:

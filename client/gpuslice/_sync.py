@@ -219,10 +219,19 @@ class Client:
         return self._run(self._flows.queues())
 
     def report(
-        self, *, since: float | None = None, until: float | None = None, by: Sequence[str] = ()
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        by: Sequence[str] = (),
+        queue: str | None = None,
+        month: str | None = None,
     ) -> _models.Report:
-        """Return the GPU hours and waits in a period. `by` groups the rows, by default by queue and user."""
-        return self._run(self._flows.report(since, until, by))
+        """Return the GPU hours, cost and waits in a period. `by` groups the rows, by default by queue and user.
+
+        `queue` keeps only that queue and those below it. `month`, such as "2027-01", is in the placer's time zone.
+        """
+        return self._run(self._flows.report(since, until, by, queue, month))
 
     def waste(self, *, since: float | None = None, until: float | None = None) -> _models.Waste:
         """Return the idle and oversized grants of a period, and those that now take more than their share of a GPU."""

@@ -13,6 +13,7 @@ TAKES_AFTER = "after"  # A request's `after` and `after_any`.
 TAKES_RESULTS = "results"  # A listing's `results`.
 TAKES_MAX_RUNNING = "max_running"  # A request's `max_running`.
 TAKES_HOST_OPTIONS = "host_options"  # The `by`, `note` and `gpu` of a call that manages a host.
+TAKES_REPORT_FILTERS = "report_filters"  # A report's `queue` and `month`.
 TAKES_RETRIES = "retries"  # A request's `retries` and `retry_on`.
 
 # This one follows from the placer's config: an entry for `requested` can reach the caller.

@@ -44,6 +44,9 @@ class Store:
         }
         self._world.seen["repaired row"] += bool(rows)
 
+    def price_lists(self):
+        return []
+
     def removed_users(self):
         return set()
 

@@ -18,9 +18,9 @@ def audit_log(store, since=0, user=None):
     return [AuditRecord._make(row[2:]) for row in reversed(step.rows)]
 
 
-def report(runs, by, since, until):
+def report(runs, by, since, until, price_lists=()):
     """Return the whole usage report of those runs."""
-    usage = UsageReport(runs, by, since, until)
+    usage = UsageReport(runs, by, since, until, price_lists)
     return {"rows": list(usage.finish())} | usage.summary()
 
 

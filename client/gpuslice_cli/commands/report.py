@@ -41,12 +41,14 @@ def parse_time(_context: object, _parameter: object, text: str | None) -> float 
     "--since", callback=parse_time, metavar="WHEN", help="A local date or time, or an age such as 7d.  [default: all]"
 )
 @click.option("--until", callback=parse_time, metavar="WHEN", help="[default: now]")
+@click.option("--month", metavar="YYYY-MM", help="A calendar month, in the placer's time zone.")
+@click.option("--queue", metavar="NAME", help="Only this queue and those below it.")
 @click.option(
     "--by",
     multiple=True,
     callback=options.items,
     metavar="KEY,...",
-    help="Of queue, user and name.  [default: queue,user]",
+    help="Of queue, user, name and model.  [default: queue,user]",
 )
 @click.option("--waste", is_flag=True, help="Name idle and oversized grants, and what would do.  [default period: 7d]")
 @click.option("--noisy", is_flag=True, help="Name who takes more of a shared GPU than their share, now.")
@@ -55,18 +57,22 @@ def parse_time(_context: object, _parameter: object, text: str | None) -> float 
 def report(
     since: float | None,
     until: float | None,
+    month: str | None,
+    queue: str | None,
     by: list[str] | None,
     waste: bool,
     noisy: bool,
     as_csv: bool,
     as_json: bool,
 ) -> None:
-    """Report GPU-hours, waits and preemptions by queue and user; or what is wasted."""
+    """Report GPU-hours, cost, waits and preemptions by queue and user; or what is wasted."""
     if as_csv and as_json:
         raise BadInput("give --csv or --json, not both")
     if sum([bool(by), waste, noisy]) > 1:
         raise BadInput("give one of --by, --waste and --noisy")
     if waste or noisy:
+        if month is not None or queue is not None:
+            raise BadInput("--month and --queue do not go with --waste or --noisy")
         with Client() as client:
             waste_report = client.waste(since=since, until=until)
         if noisy:
@@ -76,7 +82,11 @@ def report(
         return
     keys = list(dict.fromkeys(key.lower() for key in by or ("queue", "user")))
     with Client() as client:
-        usage_report = client.report(since=since, until=until, by=keys)
+        usage_report = client.report(since=since, until=until, by=keys, queue=queue, month=month)
+    if month is not None and not (as_csv or as_json):
+        click.echo(f"The month {month.strip()} in the placer's time zone, {usage_report.time_zone}")
+    elif not (as_csv or as_json):
+        click.echo(_describe_period(usage_report))
     _print_usage(usage_report, keys, as_csv=as_csv, as_json=as_json)
 
 
@@ -92,18 +102,40 @@ def _print_usage(usage: Report, keys: list[str], *, as_csv: bool, as_json: bool)
         print_json(usage)
         return
     if as_csv:
-        figures = [field.name for field in fields(Usage) if field.name not in ("queue", "user", "name")]
+        figures = [field.name for field in fields(Usage) if field.name not in ("queue", "user", "name", "model")]
         _print_csv(keys + figures, map(asdict, usage.rows))
         return
-    click.echo(_describe_period(usage))
-    headers = [key.title() for key in keys]
-    headers += ["GPU-hours", "Starts", "Wait p50", "p90", "p99", "Completed", "Expired", "Preempted", "GPU-hours lost"]
-    rows = [[getattr(row, key) for key in keys] + _usage_cells(row) for row in usage.rows]
+    headers = [key.title() for key in keys] + ["GPU-hours"]
+    if usage.total.unused_booked_gpu_hours:
+        headers.append("Booked, unused")
+    if usage.unpriced_models:
+        headers.append("No price")
+    if usage.total.cost is not None:
+        headers.append("Cost")
+    headers += ["Starts", "Wait p50", "p90", "p99", "Completed", "Expired", "Preempted", "GPU-hours lost"]
+    rows = [[getattr(row, key) for key in keys] + _bill_cells(row, usage) + _usage_cells(row) for row in usage.rows]
     blank_keys = [""] * (len(keys) - 1)
-    rows.append(["Total", *blank_keys, *_usage_cells(usage.total)])
+    rows.append(["Total", *blank_keys, *_bill_cells(usage.total, usage), *_usage_cells(usage.total)])
     draw_table(headers, rows)
     if usage.total.outside_gpu_hours:
         click.echo(f"{usage.total.outside_gpu_hours:,.2f} of the GPU-hours were used outside any slot.")
+    if usage.unpriced_models:
+        click.echo(
+            f"{usage.total.unpriced_gpu_hours:,.2f} of the GPU-hours had no price at the time, and are not in the "
+            f"cost: {', '.join(usage.unpriced_models)}."
+        )
+
+
+def _bill_cells(row: Usage, report: Report) -> list[str]:
+    """Return a row's hours and cost. A column that says nothing in the whole report is left out."""
+    figures = [row.gpu_hours]
+    if report.total.unused_booked_gpu_hours:
+        figures.append(row.unused_booked_gpu_hours)
+    if report.unpriced_models:
+        figures.append(row.unpriced_gpu_hours)
+    if row.cost is not None:
+        figures.append(row.cost)
+    return [f"{figure:,.2f}" for figure in figures]
 
 
 def _usage_cells(row: Usage) -> list[str]:
@@ -111,7 +143,6 @@ def _usage_cells(row: Usage) -> list[str]:
         return "-" if seconds is None else format_duration(round(seconds))
 
     return [
-        f"{row.gpu_hours:,.2f}",
         f"{row.starts:,}",
         wait(row.wait_p50_seconds),
         wait(row.wait_p90_seconds),

@@ -1,19 +1,24 @@
 """The use cases that report on the past: accounting, waste and the audit log."""
 
+import math
+import re
+from calendar import timegm
 from collections.abc import Sequence
 from contextlib import aclosing
 
 from gpuslice_placer.api.inputs import list_limit
 from gpuslice_placer.api.paging import Parts, page_of_audit_log
-from gpuslice_placer.engine.model.records import Grant
+from gpuslice_placer.engine.model.records import Grant, Run
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.history import NEWEST_GRANT, EndedFilter
 from gpuslice_placer.views import holdings, waste
-from gpuslice_placer.views.accounting import UsageReport
+from gpuslice_placer.views.accounting import KEYS, UsageReport
 from gpuslice_placer.views.grants import View
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput
+from gpuslice_shared.base.local_zone import local_zone
 from gpuslice_shared.base.states import LIVE_STATES, STATES
+from gpuslice_shared.base.time_zones import from_wall_time
 from gpuslice_shared.base.units import DAY
 
 _DEFAULT_WASTE_PERIOD_S = 7 * DAY
@@ -43,31 +48,58 @@ class ReportApi:
         records = self._writer.reader.audit_records(since, user, page.after)
         return page.parts(records, lambda record: {"entries": [record._asdict()]})
 
-    async def report(self, caller: Caller, by: Sequence[str], since: float, until: float | None) -> Parts:
-        """Return the use of the fleet in a period, grouped by queue, user or name."""
-        live, now = await self._writer.apply_durably(
-            lambda engine: (engine.lifecycle.runs() + engine.unmanaged_usage.runs(), engine.now)
-        )
-        until = now if until is None else min(until, now)
+    async def report(
+        self,
+        caller: Caller,
+        by: Sequence[str],
+        since: float,
+        until: float | None,
+        queue: str | None = None,
+        month: str | None = None,
+    ) -> Parts:
+        """Return the use of the fleet in a period and its cost, grouped by queue, user, name or model.
+
+        `queue` keeps only that queue and those below it. `month` gives the period, in the placer's time zone.
+        """
+        live, now = await self._writer.apply_durably(lambda engine: (engine.open_runs(), engine.now))
         by = [key.lower() for key in by]
         for key in by:
-            if key not in ("queue", "user", "name"):
-                raise BadInput(f"by: {key!r} is not queue, user or name")
+            if key not in KEYS:
+                raise BadInput(f"by: {key!r} is not queue, user, name or model")
+        if month is not None:
+            if since or until is not None:
+                raise BadInput("month: give a month, or since and until, not both")
+            since, until = _month(month, now)
+        until = now if until is None else min(until, now)
         _check_period(since, until)
-        report = UsageReport(live, by, since, until)
+        queues = None if queue is None else await self._with_children(queue, live)
+        live = [run for run in live if queues is None or run.queue in queues]
+        report = UsageReport(live, by, since, until, self._writer.price_history.stored)
         pacer = self._writer.pacer
 
         async def parts() -> Parts:
             # The store is read only up to `now`, since a run that has ended after that is among the live ones.
-            async with aclosing(self._writer.reader.runs(since, now, report.keys)) as batches:
+            async with aclosing(self._writer.reader.runs(since, now, report.keys, queues)) as batches:
                 async for runs in batches:
                     async for row in pacer.paced(report.add(runs)):
                         yield {"rows": [row]}
             async for row in pacer.paced(report.finish()):
                 yield {"rows": [row]}
-            yield report.summary()
+            yield report.summary() | {"time_zone": local_zone()}
 
         return parts()
+
+    async def _with_children(self, queue: str, live: Sequence[Run]) -> set[str]:
+        """Return the queue and those below it. A name that is not in the config will do if it has any history."""
+        config = self._writer.engine.config
+        try:
+            config.require_queue(queue)
+        except BadInput:
+            if not any(run.queue == queue for run in live):
+                async with aclosing(self._writer.reader.runs(0, math.inf, (), [queue])) as batches:
+                    if await anext(batches, None) is None:
+                        raise
+        return {queue, *(name for name in config.queues if queue in dict(config.lineage(name)))}
 
     async def waste(self, caller: Caller, since: float | None, until: float | None) -> Parts:
         """Return the grants of a period that used much less than they held, worst first, and the noisy neighbours."""
@@ -104,6 +136,19 @@ class ReportApi:
                 yield {"grants": [row]}
 
         return parts()
+
+
+def _month(text: str, now: float) -> tuple[float, float]:
+    """Return the first moments of a month such as 2027-01 and of the next one, in the placer's time zone."""
+    found = re.fullmatch(r"(2[0-9]{3})-(0?[1-9]|1[0-2])", text.strip())
+    if not found:
+        raise BadInput(f"month: {text!r} is not a month; write it like 2027-01")
+    year, month = int(found[1]), int(found[2])
+    zone = local_zone()
+    start = from_wall_time(timegm((year, month, 1, 0, 0, 0)), zone)
+    if start >= now:
+        raise BadInput(f"month: {text.strip()} has not begun in the placer's time zone, {zone}")
+    return start, from_wall_time(timegm((year + month // 12, month % 12 + 1, 1, 0, 0, 0)), zone)
 
 
 def _check_period(since: float, until: float) -> None:

@@ -15,7 +15,7 @@ from gpuslice_placer.engine.lifecycle.lifecycle import Lifecycle
 from gpuslice_placer.engine.lifecycle.timers import Timers
 from gpuslice_placer.engine.lifecycle.unmanaged_usage import UnmanagedUsageMeter
 from gpuslice_placer.engine.model.config import SchedulerConfig
-from gpuslice_placer.engine.model.records import Grant
+from gpuslice_placer.engine.model.records import Grant, Run
 from gpuslice_placer.engine.placement.learner import Learner
 from gpuslice_placer.engine.placement.solver import PlacementSolver, fixed_prices
 from gpuslice_placer.engine.reservations.calendar import Calendar
@@ -122,6 +122,10 @@ class Engine:
         if (timer := self.timers.next_due()) is not None:
             due = min(due, timer)
         return None if due == inf else due
+
+    def open_runs(self) -> list[Run]:
+        """Return the accounting records, up to now, of all that is not in the history yet."""
+        return self.lifecycle.runs() + self.unmanaged_usage.runs()
 
     def request_sync(self, host: str) -> None:
         """Have the host's desired state sent to its agent after the next commit, even if no slot has changed."""

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from gpuslice_placer.engine.lifecycle.results import with_result
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, Run
 from gpuslice_placer.engine.model.sweep import Sweep
+from gpuslice_placer.store.accounting import parse_run
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.kinds import SWEEP
 from gpuslice_placer.store.rows import GRANT, search_terms, submitter_term, without_nul
@@ -144,7 +145,9 @@ class History:
         columns = [_as_declared(audit.c[name]) for name in AuditRecord._fields]
         return self._step((audit.c.term, audit.c.number), columns, conditions, after, (0, 0))
 
-    def runs(self, ended_from: float, ended_by: float, by: Sequence[str] = ()) -> Generator[list[Run], None, None]:
+    def runs(
+        self, ended_from: float, ended_by: float, by: Sequence[str] = (), queues: Collection[str] | None = None
+    ) -> Generator[list[Run], None, None]:
         """Yield, in batches, the runs that ended in a period, sorted by the fields in `by` as Python would sort them.
 
         The iterator holds a connection until it is closed. Runs whose numbers are damaged are left out.
@@ -152,6 +155,8 @@ class History:
         columns = {name: _as_declared(runs.c[name]) for name in Run._fields}
         query = sa.select(*columns.values()).where(runs.c.ended_at.between(ended_from, ended_by))
         query = query.where(*(runs.c[name] < math.inf for name in ("queued_at", "started_at", "gpu_seconds")))
+        if queues is not None:
+            query = query.where(runs.c.queue.in_([without_nul(queue) for queue in queues]))
         query = query.order_by(*(self._database.by_code_point(columns[name]) for name in by))
         with (
             self._database.errors(),
@@ -159,7 +164,7 @@ class History:
             db.execute(query.execution_options(yield_per=_RETURNED_ROWS)) as result,
         ):
             for rows in result.partitions():
-                yield list(map(Run._make, rows))
+                yield list(map(parse_run, rows))
 
     def _step(
         self,

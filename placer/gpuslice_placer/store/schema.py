@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "12"
+REVISION = "13"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -69,6 +69,14 @@ runs = sa.Table(
     sa.Column("outcome", sa.Text, nullable=False),
     sa.Column("name", sa.Text, nullable=False, server_default=""),
     sa.Column("saved_gpu_seconds", sa.Double, nullable=False, server_default="0"),
+    sa.Column("intervals", sa.Text, nullable=False, server_default="[]"),
+)
+# A row is the config's `prices` from a time until the next row's. It is never pruned.
+price_lists = sa.Table(
+    "price_lists",
+    metadata,
+    sa.Column("since", sa.Double, primary_key=True),
+    sa.Column("prices", sa.Text, nullable=False),
 )
 tokens = sa.Table(
     "tokens",

@@ -12,11 +12,12 @@ import sqlalchemy as sa
 
 from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.model.booking import Booking
+from gpuslice_placer.engine.model.gpu_hour_prices import PriceList
 from gpuslice_placer.engine.model.notifications import OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Service
 from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.permissions import StoredToken
-from gpuslice_placer.store import live_records, outbox, unrecorded_sweeps
+from gpuslice_placer.store import accounting, live_records, outbox, unrecorded_sweeps
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.history import History, parse_grant
 from gpuslice_placer.store.kinds import STORED_KINDS, StoredKind
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _PRUNED_ROWS = 100  # For each table and step. A commit may have to wait for one step.
 _INSERT_AUDIT = audit.insert()
-_INSERT_RUN = runs.insert()
 _ENDS = [*(kind.table.c.ended_at for kind in STORED_KINDS.values() if "ended_at" in kind.table.c), runs.c.ended_at]
 
 
@@ -136,10 +136,14 @@ class Store:
             for name, kind in STORED_KINDS.items():
                 if changed := changes.log(name):
                     self._put_records(db, kind, changed)
-            if changes.runs:
-                db.execute(_INSERT_RUN, [run._asdict() for run in changes.runs])
+            accounting.insert(db, changes.runs, changes.price_lists)
             self._insert_audit(db, changes.audit_records)
             outbox.insert(db, changes.outbox, changes.alerts)
+
+    def price_lists(self) -> list[PriceList]:
+        """Return every price list that has been in force, oldest first."""
+        with self._transaction() as db:
+            return accounting.read_price_lists(db)
 
     def notifications(self) -> tuple[list[OutboxEntry], list[str]]:
         """Return the notifications that wait to be sent, oldest first, and the names of the raised alerts."""

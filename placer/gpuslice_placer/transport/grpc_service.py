@@ -240,7 +240,9 @@ class PlacerService:
     @_unary
     async def GetReport(self, message: pb.ReportRequest, caller: Caller) -> bytes:
         until = _optional(message, "until")
-        return await encode(pb.Report, await self._api.reports.report(caller, message.by, message.since, until))
+        queue, month = _optional(message, "queue"), _optional(message, "month")
+        parts = await self._api.reports.report(caller, message.by, message.since, until, queue, month)
+        return await encode(pb.Report, parts)
 
     @_unary
     async def Defrag(self, message: pb.DefragRequest, caller: Caller) -> pb.DefragPlan:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -75,10 +75,12 @@ class Reader:
         async for term, number, *fields in self._scan(partial(self._history.audit_records, since, user), after):
             yield (term, number), AuditRecord._make(fields)
 
-    async def runs(self, ended_from: float, ended_by: float, by: Sequence[str]) -> AsyncGenerator[list[Run], None]:
+    async def runs(
+        self, ended_from: float, ended_by: float, by: Sequence[str], queues: Collection[str] | None = None
+    ) -> AsyncGenerator[list[Run], None]:
         """Yield the batches of `History.runs`. Callers take turns, so each must close its iterator when it stops."""
         async with self._reading_runs:
-            batches = self._history.runs(ended_from, ended_by, by)
+            batches = self._history.runs(ended_from, ended_by, by, queues)
             try:
                 while batch := await asyncio.wrap_future(self._run_queries.submit(lambda: next(batches, None))):
                     yield batch

@@ -15,7 +15,7 @@ from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import recovery
 from gpuslice_placer.engine.model.config import SchedulerConfig
-from gpuslice_placer.engine.model.records import OUTSIDE, SLURM, Dependency
+from gpuslice_placer.engine.model.records import HOURS_ONLY, Dependency
 from gpuslice_placer.engine.placement.learner import WINDOW
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.store import Store
@@ -24,6 +24,7 @@ from gpuslice_placer.writer.clock import StoredTimes, WallClock
 from gpuslice_placer.writer.dependencies import stored_predecessors
 from gpuslice_placer.writer.forecaster import Forecaster
 from gpuslice_placer.writer.pacer import Pacer
+from gpuslice_placer.writer.price_history import PriceHistory
 from gpuslice_placer.writer.reader import Reader
 from gpuslice_placer.writer.searcher import Searcher
 from gpuslice_shared.base.errors import Denied, Unavailable
@@ -90,6 +91,7 @@ class Writer:
         self.searcher = Searcher(self, policy)
         self.forecaster = Forecaster(self, self.searcher)
         self.removed_users = store.removed_users()  # `Tokens` changes this, once the change is stored.
+        self.price_history = PriceHistory(store.price_lists())
         self._load(store)
 
     def _load(self, store: Store) -> None:
@@ -104,7 +106,7 @@ class Writer:
             now = self.engine.now
             stored = chain.from_iterable(store.history.runs(now - _HALF_LIVES * half_life, now))
             for run in chain(stored, self.engine.lifecycle.runs()):
-                if run.outcome not in (OUTSIDE, SLURM):
+                if run.outcome not in HOURS_ONLY:
                     self.engine.scheduler.usage_history.remember(run, now)
 
     def apply(self, event: Callable[[Engine], T]) -> T:
@@ -115,6 +117,7 @@ class Writer:
         try:
             return event(self.engine)
         finally:
+            self.price_history.follow_config(self.engine)
             self.engine.reconcile()
             if self.engine.scheduler.overrun:
                 self.searcher.cycle_overran.set()
@@ -216,6 +219,7 @@ class Writer:
             self.failed_commits.inc()
             # Later changes were built on these, so they go too.
             self.engine.undo(changes, self.engine.take_changes())
+            self.price_history.undo()
             waiters = waiters + self._next_waiters
             self._next_waiters = []
             self._commit_waiters = None
@@ -229,6 +233,7 @@ class Writer:
             await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
             return
         self._commit_waiters = None
+        self.price_history.committed(changes.price_lists)
         for name in changes.hosts_to_publish:
             del self._unpublished_hosts[name]
         for announce in announcements:

@@ -42,16 +42,25 @@ def card_words(name: str) -> frozenset[str]:
             found |= implied
     if "h200" in own and "nvl" not in own:
         found |= {"sxm", "sxm5"}
-    return frozenset(found | _joined_runs(name))
+    return frozenset(found | _joined_runs(name).keys())
 
 
-def _joined_runs(name: str) -> set[str]:
-    """Return each run of neighbouring parts of a driver's name, written as one word.
+def specificity(name: str, card: str) -> tuple[int, int]:
+    """Return how much a name says of a GPU that it matches: its words that are no brand, and then those that are."""
+    runs = _joined_runs(card)
+    said = {each for word in words(name) for part in runs.get(word, [word]) for each in _split(part)} - {"nvidia"}
+    brands = sum(bool(re.fullmatch(_PREFIX, word)) for word in said)
+    return len(said) - brands, brands
+
+
+def _joined_runs(name: str) -> dict[str, list[str]]:
+    """Return each run of neighbouring parts of a driver's name, by how it is written as one word.
 
     These match the joined names that `_split` cannot take apart, such as titanxp and rtx4090d.
     """
     parts = ["nvidia", *(part for part in _parts(name) if part != "nvidia")]
-    return {"".join(parts[first : last + 1]) for first, last in combinations(range(len(parts)), 2)}
+    runs = (parts[first : last + 1] for first, last in combinations(range(len(parts)), 2))
+    return {"".join(run): run for run in runs}
 
 
 def _parts(name: str) -> list[str]:

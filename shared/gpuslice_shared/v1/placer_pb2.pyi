@@ -3227,13 +3227,19 @@ class ReportRequest(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
     BY_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    MONTH_FIELD_NUMBER: _builtins.int
     since: _builtins.float
     """By default, as far back as history is kept."""
     until: _builtins.float
     """By default, now."""
+    queue: _builtins.str
+    """Only this queue and those below it."""
+    month: _builtins.str
+    """A month such as 2027-01, in the placer's time zone, in place of since and until."""
     @_builtins.property
     def by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """How rows are grouped: any of queue, user and name. The default is the first two."""
+        """How rows are grouped: any of queue, user, name and model. The default is the first two."""
 
     def __init__(
         self,
@@ -3241,15 +3247,25 @@ class ReportRequest(_message.Message):
         since: _builtins.float | None = ...,
         until: _builtins.float | None = ...,
         by: _abc.Iterable[_builtins.str] | None = ...,
+        queue: _builtins.str | None = ...,
+        month: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_since", b"_since", "_until", b"_until", "since", b"since", "until", b"until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_month", b"_month", "_queue", b"_queue", "_since", b"_since", "_until", b"_until", "month", b"month", "queue", b"queue", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since", b"_since", "_until", b"_until", "by", b"by", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_month", b"_month", "_queue", b"_queue", "_since", b"_since", "_until", b"_until", "by", b"by", "month", b"month", "queue", b"queue", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__month: _TypeAlias = _typing.Literal["month"]  # noqa: Y015
+    _WhichOneofArgType__month: _TypeAlias = _typing.Literal["_month", b"_month"]  # noqa: Y015
+    _WhichOneofReturnType__queue: _TypeAlias = _typing.Literal["queue"]  # noqa: Y015
+    _WhichOneofArgType__queue: _TypeAlias = _typing.Literal["_queue", b"_queue"]  # noqa: Y015
     _WhichOneofReturnType__since: _TypeAlias = _typing.Literal["since"]  # noqa: Y015
     _WhichOneofArgType__since: _TypeAlias = _typing.Literal["_since", b"_since"]  # noqa: Y015
     _WhichOneofReturnType__until: _TypeAlias = _typing.Literal["until"]  # noqa: Y015
     _WhichOneofArgType__until: _TypeAlias = _typing.Literal["_until", b"_until"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__month) -> _WhichOneofReturnType__month | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue) -> _WhichOneofReturnType__queue | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__since) -> _WhichOneofReturnType__since | None: ...
     @_typing.overload
@@ -3267,12 +3283,20 @@ class Report(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
+    UNPRICED_MODELS_FIELD_NUMBER: _builtins.int
+    TIME_ZONE_FIELD_NUMBER: _builtins.int
     since: _builtins.float
     until: _builtins.float
+    time_zone: _builtins.str
+    """The placer's, in which months begin and end."""
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]: ...
     @_builtins.property
     def total(self) -> Global___Usage: ...
+    @_builtins.property
+    def unpriced_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The models that had hours without a price, if prices have ever been set."""
+
     def __init__(
         self,
         *,
@@ -3280,10 +3304,12 @@ class Report(_message.Message):
         until: _builtins.float = ...,
         rows: _abc.Iterable[Global___Usage] | None = ...,
         total: Global___Usage | None = ...,
+        unpriced_models: _abc.Iterable[_builtins.str] | None = ...,
+        time_zone: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "since", b"since", "total", b"total", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "since", b"since", "time_zone", b"time_zone", "total", b"total", "unpriced_models", b"unpriced_models", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3308,6 +3334,10 @@ class Usage(_message.Message):
     LOST_GPU_HOURS_FIELD_NUMBER: _builtins.int
     OUTSIDE_GPU_HOURS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    UNPRICED_GPU_HOURS_FIELD_NUMBER: _builtins.int
+    UNUSED_BOOKED_GPU_HOURS_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     user: _builtins.str
     gpu_hours: _builtins.float
@@ -3327,6 +3357,14 @@ class Usage(_message.Message):
     """The part of gpu_hours that was used outside any slot."""
     name: _builtins.str
     """A grant's name, or slurm-ID for a Slurm job."""
+    model: _builtins.str
+    """The driver's name for the GPUs."""
+    cost: _builtins.float
+    """Of the gpu_hours that had a price. It is unset if prices have never been set."""
+    unpriced_gpu_hours: _builtins.float
+    """The part of gpu_hours that had no price at the time."""
+    unused_booked_gpu_hours: _builtins.float
+    """The part of gpu_hours that was booked, and not used by the booking's owner."""
     def __init__(
         self,
         *,
@@ -3343,11 +3381,19 @@ class Usage(_message.Message):
         lost_gpu_hours: _builtins.float = ...,
         outside_gpu_hours: _builtins.float = ...,
         name: _builtins.str | None = ...,
+        model: _builtins.str | None = ...,
+        cost: _builtins.float | None = ...,
+        unpriced_gpu_hours: _builtins.float = ...,
+        unused_booked_gpu_hours: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_queue", b"_queue", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "name", b"name", "queue", b"queue", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_model", b"_model", "_name", b"_name", "_queue", b"_queue", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "cost", b"cost", "model", b"model", "name", b"name", "queue", b"queue", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_queue", b"_queue", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "completions", b"completions", "expirations", b"expirations", "gpu_hours", b"gpu_hours", "lost_gpu_hours", b"lost_gpu_hours", "name", b"name", "outside_gpu_hours", b"outside_gpu_hours", "preemptions", b"preemptions", "queue", b"queue", "starts", b"starts", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_model", b"_model", "_name", b"_name", "_queue", b"_queue", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "completions", b"completions", "cost", b"cost", "expirations", b"expirations", "gpu_hours", b"gpu_hours", "lost_gpu_hours", b"lost_gpu_hours", "model", b"model", "name", b"name", "outside_gpu_hours", b"outside_gpu_hours", "preemptions", b"preemptions", "queue", b"queue", "starts", b"starts", "unpriced_gpu_hours", b"unpriced_gpu_hours", "unused_booked_gpu_hours", b"unused_booked_gpu_hours", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cost: _TypeAlias = _typing.Literal["cost"]  # noqa: Y015
+    _WhichOneofArgType__cost: _TypeAlias = _typing.Literal["_cost", b"_cost"]  # noqa: Y015
+    _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
+    _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
     _WhichOneofReturnType__queue: _TypeAlias = _typing.Literal["queue"]  # noqa: Y015
@@ -3360,6 +3406,10 @@ class Usage(_message.Message):
     _WhichOneofArgType__wait_p90_seconds: _TypeAlias = _typing.Literal["_wait_p90_seconds", b"_wait_p90_seconds"]  # noqa: Y015
     _WhichOneofReturnType__wait_p99_seconds: _TypeAlias = _typing.Literal["wait_p99_seconds"]  # noqa: Y015
     _WhichOneofArgType__wait_p99_seconds: _TypeAlias = _typing.Literal["_wait_p99_seconds", b"_wait_p99_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cost) -> _WhichOneofReturnType__cost | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
     @_typing.overload

@@ -138,7 +138,7 @@ async def test_a_report_merges_stored_and_live_runs_in_the_order_of_its_keys(loc
         monkeypatch.setattr(writer.engine.unmanaged_usage, "runs", lambda: runs[:20])
         for by in (["name"], ["user", "queue"], ["queue", "name", "user"]):
             found, expected = await whole(api.report(ROOT, by, 0, 300)), report(runs, by, 0, 300)
-            assert found == expected
+            assert found == expected | {"time_zone": found["time_zone"]}
             keys = sorted({tuple(getattr(run, key) for key in by) for run in runs})
             assert [tuple(row[key] for key in by) for row in found["rows"]] == keys
     for row in (found["total"], *report(runs, ["user"], 0, 300)["rows"]):
@@ -258,7 +258,8 @@ def test_postgresql_migrates_its_own_ended_grants(server):
         ALTER TABLE grants DROP queue, DROP search_terms, DROP result;
         DROP TABLE removed_users;
         DROP TABLE sweeps, bookings;
-        ALTER TABLE runs DROP saved_gpu_seconds;
+        ALTER TABLE runs DROP saved_gpu_seconds, DROP intervals;
+        DROP TABLE price_lists;
         DROP TABLE outbox, alerts;
         ALTER INDEX ix_grants_name_created_at RENAME TO ix_grants_name;
         ALTER INDEX ix_grants_ended_at_id RENAME TO ix_grants_ended_at;

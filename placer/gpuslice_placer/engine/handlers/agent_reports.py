@@ -95,6 +95,10 @@ def _update_record(engine: Engine, name: str, inventory: Inventory, report: Repo
             record = replace(record, past_boots=(*record.past_boots, record.boot_id)[-_MAX_PAST_BOOTS:])
         # An agent remembers the resets that it has tried only for one boot, so it would carry these out again.
         record = replace(record, resets={})
+    if host and record.inventory.gpus != inventory.gpus:
+        # The time so far is accounted by the GPUs as they were, or one that has dropped out would never have been used.
+        for grant_id in dict.fromkeys(engine.state.owners[slot] for slot in host.slots if slot in engine.state.owners):
+            engine.lifecycle.change_slots(engine.state.grants[grant_id], ())
     engine.state.put_host(name, replace(record, inventory=inventory, boot_id=report.boot_id, found=found))
     return engine.state.hosts[name]
 

@@ -45,17 +45,18 @@ stored records and undoing a change put back an earlier state, and are not trans
 The tests check every change that they cause against these tables; see tests/support/transitions.py.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.lifecycle import sweep_records
 from gpuslice_placer.engine.lifecycle.clock import Clock
+from gpuslice_placer.engine.lifecycle.intervals import intervals_until
 from gpuslice_placer.engine.lifecycle.results import commands_succeeded, with_exit_code, with_result
 from gpuslice_placer.engine.lifecycle.timers import Timers
 from gpuslice_placer.engine.model.demand import BILLION, Demand
-from gpuslice_placer.engine.model.records import Grant, Hold, Notice, Reason, Run, Slot, replace
+from gpuslice_placer.engine.model.records import INTERIM, Grant, Hold, Notice, Reason, Run, Slot, replace
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.placement.learner import Learner
 from gpuslice_shared.base.errors import BadInput, Blocked
@@ -66,6 +67,7 @@ from gpuslice_shared.spec.request import Request
 MAX_OBSERVED_MEMBERS = 64
 MAX_FAILURES = 32  # After this many failed placements in a row, the next failure ends the grant.
 _MAX_NOTICES = 16  # A grant keeps only its latest notices.
+_MAX_INTERVALS = 64  # A grant that has more stores them as a run, so that resizes cannot swell its record.
 RENEWAL_HOLD = "renewal"  # The code of the hold that a renewal lifts.
 
 
@@ -138,7 +140,7 @@ class Lifecycle:
         """Store slots whose devices may have changed. The time until now is accounted at the grant's earlier charge."""
         if grant.started_at is not None:
             allocated = [slot for slot in grant.slots if slot.holds_resources]
-            grant = replace(grant, gpu_seconds=self.gpu_seconds(grant, allocated), interval_start=self.clock.now)
+            grant = replace(self._close_intervals(grant, allocated), interval_start=self.clock.now)
         return self.put(_with_slots(grant, {slot.id: slot for slot in slots}))
 
     def restore(self, grant: Grant) -> Grant:
@@ -271,7 +273,7 @@ class Lifecycle:
             grant = self.state.grants[grant_id]
             if grant.started_at is not None:
                 ended = [slot for slot in changed.values() if not slot.holds_resources]
-                grant = replace(grant, gpu_seconds=self.gpu_seconds(grant, ended))
+                grant = self._close_intervals(grant, ended)
             self._progress(_with_slots(grant, changed))
 
     # Ending.
@@ -383,8 +385,18 @@ class Lifecycle:
         for grant in self.state.grants.values():
             if grant.started_at is not None:
                 allocated = [slot for slot in grant.slots if slot.holds_resources]
-                runs.append(self._run_until_now(grant, self.gpu_seconds(grant, allocated), "active"))
+                runs.append(self._run_until_now(grant, allocated, "active"))
         return runs
+
+    def _close_intervals(self, grant: Grant, slots: Sequence[Slot]) -> Grant:
+        """Return the started grant with the time of these slots until now added to its closed intervals."""
+        intervals = intervals_until(self.state, grant, slots, self.clock.now)
+        if len(intervals) > _MAX_INTERVALS:
+            # The last one stays, since a grant with GPU time and no interval is taken for one of release 0.3.0.
+            interim = self._run_until_now(grant, (), INTERIM)
+            self.state.changes.runs.append(interim._replace(gpu_seconds=0.0, intervals=intervals[:-1]))
+            intervals = intervals[-1:]
+        return replace(grant, gpu_seconds=self.gpu_seconds(grant, slots), intervals=intervals)
 
     # The transitions that follow from the slots' states.
 
@@ -428,7 +440,7 @@ class Lifecycle:
             grant = replace(grant, retry_due=False)
         outcome = grant.outcome or "released"
         if grant.started_at is not None:
-            self.state.changes.runs.append(self._run_until_now(grant, grant.gpu_seconds, outcome))
+            self.state.changes.runs.append(self._run_until_now(grant, (), outcome))
         if grant.will_requeue:
             return self._requeue(grant)
         self._learner.departed(min(len(grant.slots), MAX_OBSERVED_MEMBERS))
@@ -448,6 +460,7 @@ class Lifecycle:
             started_at=None,
             gpu_seconds=0.0,
             interval_start=None,
+            intervals=(),
             checkpointed_at=None,
             saved_gpu_seconds=0.0,
             kill_at=None,
@@ -474,7 +487,7 @@ class Lifecycle:
             slots.append(assignment.slot(f"{self.id_prefix}-s{self._slot_count}", need, role))
         return tuple(slots)
 
-    def _run_until_now(self, grant: Grant, gpu_seconds: float, outcome: str) -> Run:
+    def _run_until_now(self, grant: Grant, allocated: Sequence[Slot], outcome: str) -> Run:
         assert grant.started_at is not None
         return Run(
             queue=grant.request.queue,
@@ -482,10 +495,11 @@ class Lifecycle:
             queued_at=grant.waits_since,
             started_at=grant.started_at,
             ended_at=self.clock.now,
-            gpu_seconds=gpu_seconds,
+            gpu_seconds=self.gpu_seconds(grant, allocated),
             outcome=outcome,
             name=grant.name,
             saved_gpu_seconds=grant.saved_gpu_seconds,
+            intervals=intervals_until(self.state, grant, allocated, self.clock.now),
         )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.demand import BILLION
-from gpuslice_placer.engine.model.records import OUTSIDE, SLURM, Run
+from gpuslice_placer.engine.model.records import OUTSIDE, SLURM, Interval, Run
 from gpuslice_shared.protocol.messages import Report
 
 _STORE_EVERY_S = 300.0  # A crash of the placer loses at most this much of the metered time.
@@ -18,6 +18,7 @@ class _Holder(NamedTuple):
     kind: str  # OUTSIDE or SLURM.
     user: str
     job: str  # The name under which a Slurm job is reported; empty for unmanaged processes.
+    model: str  # The model of the GPUs.
 
 
 class _OpenRun(NamedTuple):
@@ -39,7 +40,7 @@ class UnmanagedUsageMeter:
         held = _gpus_held(host, report)
         still_open = {}
         for holder, (run, gpus) in self._open.pop(host.name, {}).items():
-            run = run._replace(ended_at=now, gpu_seconds=run.gpu_seconds + gpus * max(0, elapsed))
+            run = _extended(run, holder.model, now, gpus * max(0, elapsed))
             if holder in held and 0 <= now - run.started_at < _STORE_EVERY_S:
                 still_open[holder] = _OpenRun(run, held[holder])
             else:
@@ -53,6 +54,13 @@ class UnmanagedUsageMeter:
         """Store the open runs of a host that has gone down, so that nobody is charged for its silence."""
         for run, _ in self._open.pop(host.name, {}).values():
             self._store(run)
+
+    def store_all(self) -> None:
+        """Store the use so far, and go on in new runs."""
+        for on_host in self._open.values():
+            for holder, (run, gpus) in on_host.items():
+                self._store(run)
+                on_host[holder] = _OpenRun(_empty_run(holder, run.ended_at), gpus)
 
     def runs(self) -> list[Run]:
         """Return the runs that are not stored yet."""
@@ -73,7 +81,16 @@ def _empty_run(holder: _Holder, now: float) -> Run:
         gpu_seconds=0.0,
         outcome=holder.kind,
         name=holder.job,
+        intervals=(Interval(holder.model, 0.0, 0.0, 0.0),),
     )
+
+
+def _extended(run: Run, model: str, now: float, gpu_seconds: float) -> Run:
+    """Return the run with more use, until `now`. Its one interval has the mean, as memory changes with each report."""
+    total = run.gpu_seconds + gpu_seconds
+    length = now - run.started_at
+    mean_gpus = total / length if length > 0 else 0.0
+    return run._replace(ended_at=now, gpu_seconds=total, intervals=(Interval(model, 0.0, length, mean_gpus),))
 
 
 def _gpus_held(host: Host, report: Report) -> dict[_Holder, float]:
@@ -81,7 +98,8 @@ def _gpus_held(host: Host, report: Report) -> dict[_Holder, float]:
     held = defaultdict[_Holder, float](float)
     for job in report.slurm_jobs:
         for device in filter(None, host.devices_of(job)):
-            held[_Holder(SLURM, job.user, job.slot)] += host.by_uuid[device.gpu].charge(device) / BILLION
+            used = host.by_uuid[device.gpu]
+            held[_Holder(SLURM, job.user, job.slot, used.info.model)] += used.charge(device) / BILLION
     for status in report.gpus:
         if not status.outside_compute or status.problem:
             continue
@@ -91,5 +109,6 @@ def _gpus_held(host: Host, report: Report) -> dict[_Holder, float]:
         for process in status.processes:
             is_unmanaged = process.kind == "compute" and not process.slot and not process.exempt
             if is_unmanaged and process.user:
-                held[_Holder(OUTSIDE, process.user, "")] += min(1, (process.memory_mib or 0) / gpu.usable_mib)
+                share = min(1, (process.memory_mib or 0) / gpu.usable_mib)
+                held[_Holder(OUTSIDE, process.user, "", gpu.info.model)] += share
     return held

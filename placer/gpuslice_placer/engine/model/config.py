@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from gpuslice_placer.engine.model.gpu_hour_prices import GpuHourPrices
 from gpuslice_placer.engine.model.serving_config import ServingSettings
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.gpu_names import words
@@ -106,6 +107,7 @@ class SchedulerConfig(InputModel):
     reserve_after: DurationOrZero = 900
     usage_half_life: Duration | None = None
     release_idle_after: DurationOrZero = 0
+    prices: Annotated[GpuHourPrices, MayBeEmpty] = {}  # For reports. They bear on no decision.
     planning: Annotated[Planning, _JUST_ENABLED] = Planning.model_construct(enabled=False)
     serving: Annotated[ServingSettings, MayBeEmpty] = Field(default_factory=ServingSettings)
     bookings: Annotated[tuple[BookingSpec, ...], Field(max_length=MAX_BOOKINGS)] = ()

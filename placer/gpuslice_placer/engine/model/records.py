@@ -21,6 +21,10 @@ GrantState = Literal["pending", "preparing", "active", "draining"] | EndState
 # The values of `Run.outcome` for GPU use without a grant: by unmanaged processes, and by Slurm's jobs.
 OUTSIDE = "outside"
 SLURM = "slurm"
+BOOKED = "booked"  # Likewise, for booked GPUs that their owner did not use.
+INTERIM = "interim"  # Likewise, for closed intervals of a grant that were stored before its run ended.
+HOURS_ONLY = frozenset({OUTSIDE, SLURM, BOOKED, INTERIM})  # Such a run is no start, and counts for no fair share.
+UNKNOWN_MODEL = "(unknown)"  # Release 0.3.0 did not store the models of a run's GPUs.
 
 if TYPE_CHECKING:
     from dataclasses import replace as replace
@@ -47,6 +51,15 @@ class Device:
     # A MIG device has one of these two.
     placement: Placement | None = None  # The profile and position of an instance that the agent makes.
     fixed: Instance | None = None  # A standing instance, which the agent found and did not make.
+
+
+class Interval(NamedTuple):
+    """A part of a run in which it held a constant share of GPUs of one model. It is stored as a JSON list."""
+
+    model: str  # The driver's name for the GPUs.
+    start: float  # In seconds from the run's start, as is `end`, so that a correction of the clock moves it along.
+    end: float
+    gpus: float
 
 
 class Scored(NamedTuple):
@@ -202,6 +215,7 @@ class Grant:
     # The GPU time since it last started: that of its closed intervals, and of the slots that have ended since.
     gpu_seconds: float = 0.0
     interval_start: float | None = None  # When its charge last changed, which closed an interval. None means its start.
+    intervals: tuple[Interval, ...] = ()  # The time of `gpu_seconds` by model, less what INTERIM runs have taken.
     notices: tuple[Notice, ...] = ()  # The latest messages for its user.
     revision: int = 0  # The number of updates of its time limit.
     exit_code: int | None = None  # The exit code of its command, as the client reported it.
@@ -368,9 +382,10 @@ class Run(NamedTuple):
     started_at: float  # When it started.
     ended_at: float  # When it stopped.
     gpu_seconds: float  # Its share of GPUs, multiplied by the time for which it held them.
-    outcome: str  # An end state, "active" for a run that goes on, or else OUTSIDE or SLURM.
+    outcome: str  # An end state, "active" for a run that goes on, or else one of HOURS_ONLY.
     name: str = ""  # The grant's name, or slurm-ID for a Slurm job.
     saved_gpu_seconds: float = 0.0  # The part of `gpu_seconds` from before its last checkpoint.
+    intervals: tuple[Interval, ...] = ()  # What a report counts. Without any, it spreads `gpu_seconds` evenly.
 
 
 class AuditRecord(NamedTuple):

@@ -3,10 +3,10 @@
 import pytest
 
 from gpuslice_placer.engine.handlers import services
-from gpuslice_placer.views.accounting import _Usage
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.protocol.messages import CAN_GIVE_GRACE, SlotStatus
 from gpuslice_shared.spec.service import ServiceSpec
+from tests.support.history import report
 from tests.support.offline import SOFT, Bench, node, outcome
 
 
@@ -24,9 +24,8 @@ def test_only_work_since_the_last_checkpoint_is_lost_and_a_restart_forgets_it():
     assert lifecycle.note_saved(bench["a"], 900).unsaved_since(3600) == 1800
     (slot,) = lifecycle.preempt(bench["a"], "").slots
     bench.report("n", slots=(SlotStatus(id=slot.id, state="ended"),))
-    usage = _Usage()
-    usage.add(*bench.state.changes.runs, 0, 3600)
-    assert (usage.view()["gpu_hours"], usage.view()["lost_gpu_hours"]) == (2, 1)
+    total = report(bench.state.changes.runs, [], 0, 3600)["total"]
+    assert (total["gpu_hours"], total["lost_gpu_hours"]) == (2, 1)
     bench.reconcile()
     assert (bench["a"].checkpointed_at, bench["a"].saved_gpu_seconds) == (None, 0)
     assert (env(bench, "a")["GPUSLICE_RESTARTS"], env(bench, "a")["GPUSLICE_ENDS_AT"]) == ("1", "14400")
