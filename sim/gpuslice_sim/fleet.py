@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_va
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.yaml_files import read_mapping
-from gpuslice_shared.protocol.messages import LinkName
+from gpuslice_shared.protocol.messages import LinkName, Profile
 from gpuslice_shared.spec.fields import (
     AnyCase,
     Cpus,
@@ -24,19 +24,22 @@ from gpuslice_shared.spec.fields import (
     Size,
 )
 from gpuslice_sim.cards import Card as Card
+from gpuslice_sim.cards import CardProfile
 from gpuslice_sim.recording import Recording, load
 from gpuslice_sim.releases import DEFAULT_RELEASE, Release, nearest
 
 M = TypeVar("M", bound=BaseModel)
-_RECORDED_KEYS = ("gpu", "gpus", "topology", "driver")  # A host with a recording may not set these.
+_RECORDED_KEYS = ("gpu", "cards", "gpus", "topology", "driver")  # A host with a recording may not set these.
 
 
 class _PlainCard(InputModel):
-    """A GPU model that the fleet file describes itself. It has no MIG, and all of its memory is usable."""
+    """A GPU model that the fleet file describes itself. All of its memory is usable."""
 
     model: Name
     memory: Annotated[Size, Field(gt=0)]
     compute_capability: Annotated[str, Field(pattern=r"^[0-9]{1,2}\.[0-9]$")] | None = None
+    unified_memory: bool = False
+    mig_profiles: tuple[Profile, ...] = ()
 
 
 class Wiring(InputModel):
@@ -77,12 +80,42 @@ def _look_up(key: str, name: str, model: type[M], alternative: str) -> M:
     raise BadInput(f"{key!r} is not one of {', '.join(table)}; for another, write {alternative}")
 
 
+def _card(value: Any) -> Card:
+    """Return the card that a fleet file names or describes."""
+    if isinstance(value, str):
+        return _look_up(value, "cards", Card, "{model: NAME, memory: SIZE}")
+    plain = _PlainCard.model_validate(value)
+    return Card(
+        product=plain.model,
+        total_mib=plain.memory,
+        compute_capability=plain.compute_capability,
+        memory_kind="unified" if plain.unified_memory else "dedicated",
+        profiles={profile.name: _card_profile(profile) for profile in plain.mig_profiles},
+    )
+
+
+def _card_profile(profile: Profile) -> CardProfile:
+    """Return the driver's view of a profile. Agents do not report its enum, so a built-in card's like one gives it."""
+    slices = profile.name.partition("g.")[0]
+    if not slices.isdecimal():
+        raise BadInput(f"{profile.name!r} is not the name of a MIG profile, such as 3g.40gb")
+    built_in = [each for card in _built_in_table("cards", Card).values() for each in card.profiles.values()]
+    alike = min(built_in, key=lambda each: (each.compute_slices != int(slices), each.id != profile.id, each.enum))
+    figures = profile.model_dump(include={"id", "sms", "memory_mib", "size", "starts"})
+    return CardProfile(enum=alike.enum, compute_slices=int(slices), max=profile.max_count, **figures)
+
+
 class HostSpec(InputModel):
     """One entry of a fleet file's `hosts`. With `count`, it stands for that many identical hosts."""
 
     name: HostName
     count: Annotated[int, Field(ge=1, le=100_000)] | None = None
     gpu: Card | None = None
+    # A host whose GPUs differ lists each here, and has no `gpu`.
+    cards: Annotated[
+        tuple[Annotated[Card, BeforeValidator(_card, json_schema_input_type=str | _PlainCard)], ...],
+        Field(max_length=64),
+    ] = ()
     gpus: Annotated[int, Field(ge=0, le=64)] | None = None
     topology: Wiring | None = None
     cpus: Cpus = 64
@@ -123,10 +156,7 @@ class HostSpec(InputModel):
     @field_validator("gpu", mode="before", json_schema_input_type=str | _PlainCard)
     @classmethod
     def _parse_card(cls, value: Any) -> Card:
-        if isinstance(value, str):
-            return _look_up(value, "cards", Card, "{model: NAME, memory: SIZE}")
-        plain = _PlainCard.model_validate(value)
-        return Card(product=plain.model, total_mib=plain.memory, compute_capability=plain.compute_capability)
+        return _card(value)
 
     @field_validator("driver", mode="before")
     @classmethod
@@ -144,12 +174,14 @@ class HostSpec(InputModel):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        if self.gpu is None and self.recording is None and self.gpu_count:
+        if self.cards and (self.gpu or self.gpus is not None):
+            raise KeyProblem("cards", "lists every GPU, so leave out gpu and gpus")
+        if self.gpu is None and self.recording is None and not self.cards and self.gpu_count:
             raise KeyProblem("gpu", "is required, unless gpus is 0")
         if self.has_unified_memory and self.gpu_count > 1:
             raise KeyProblem("gpus", f"is {self.gpu_count}, but a host has only one integrated GPU")
         if self.topology and self.gpu_count > len(self.topology.links):
-            raise KeyProblem("gpus", f"is {self.gpus}, but the topology has only {len(self.topology.links)}")
+            raise KeyProblem("gpus", f"is {self.gpu_count}, but the topology has only {len(self.topology.links)}")
         return self
 
     @property
@@ -170,6 +202,8 @@ class HostSpec(InputModel):
 
     @property
     def gpu_count(self) -> int:
+        if self.cards:
+            return len(self.cards)
         if self.gpus is not None:
             return self.gpus
         return len(self.topology.links) if self.topology else 1
@@ -187,7 +221,9 @@ class HostSpec(InputModel):
     def card(self, index: int) -> Card:
         """Return the model of the GPU with this index. An integrated GPU has as much memory as its host."""
         card = self.recording.gpus[index].card if self.recording else self.gpu
-        assert card, "a host with GPUs has `gpu` or `recording`"
+        if self.cards:
+            card = self.cards[index]
+        assert card, "a host with GPUs has `gpu`, `cards` or `recording`"
         return card.model_copy(update={"total_mib": self.memory_mib}) if card.memory_kind == "unified" else card
 
     def minor(self, index: int) -> int:

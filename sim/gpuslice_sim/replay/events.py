@@ -8,6 +8,7 @@ from gpuslice._service_file import ServiceFile
 from gpuslice_shared.spec.fields import AnyCase, Duration, DurationOrZero, InputModel, KeyProblem, Many, Name, Size
 from gpuslice_shared.spec.request import MAX_BATCH, MAX_MEMBERS, MAX_RUNNING, Priority, Request, Update
 from gpuslice_shared.spec.service import Figure, Replicas, Scale
+from gpuslice_sim.replay.workloads import ReplayRequest
 
 # For each op, the key that it requires, if any, and the keys that it may have besides `op` and `at`.
 _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
@@ -41,7 +42,7 @@ class Event(InputModel):
 
     op: Annotated[str, AnyCase]
     at: Annotated[float, Field(ge=0, le=10**12)] | None = None  # In seconds on the virtual clock.
-    requests: Annotated[tuple[Request, ...], Field(max_length=MAX_BATCH)] | None = None
+    requests: Annotated[tuple[ReplayRequest, ...], Field(max_length=MAX_BATCH)] | None = None
     request: Request | None = None
     name: Name | None = None  # The name of a grant or, with `max_running`, of a sweep.
     host: Name | None = None

@@ -7,7 +7,7 @@ from uuid import NAMESPACE_OID, uuid5
 
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import agent_reports, bookings, resize
-from gpuslice_placer.engine.model.records import Device, Grant, Slot, replace
+from gpuslice_placer.engine.model.records import Device, Grant, Run, Slot, replace
 from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.engine.shadow.forecast import Forecast, compute, confirmed_slot
 from gpuslice_placer.engine.shadow.snapshot import Shadow, Snapshot
@@ -16,6 +16,7 @@ from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay.copying import deep_copy
 from gpuslice_sim.replay.fake_runners import FakeRunners
 from gpuslice_sim.replay.inventory import idle_report, inventory
+from gpuslice_sim.replay.workloads import Workloads
 
 # The day-plan search gets a number of rounds, not of seconds, so that a replay is repeatable.
 _MAX_ROUNDS = 6000
@@ -33,7 +34,9 @@ class OfflineFleet:
         self.engine = Engine("0", policy=fleet.policy, config=fleet)
         self._policy = fleet.policy
         self.ended_sweeps: list[Sweep] = []  # The fleet's owner takes them from here.
+        self.runs: list[Run] | None = None  # If the owner puts a list here, each run that ends is added to it.
         self.runners = FakeRunners(self.engine)
+        self.workloads = Workloads(self.engine)
         for name, spec in fleet.by_name().items():
             described = inventory(name, spec)
             agent_reports.apply_report(self.engine, name, described, idle_report(described))
@@ -52,6 +55,7 @@ class OfflineFleet:
         state = engine.state
         changed: GrantChanges = {}
         while True:
+            self.workloads.act()
             # The agents confirm what has changed before the engine decides anything more.
             if not state.changes:
                 engine.reconcile()
@@ -62,6 +66,9 @@ class OfflineFleet:
             changes = state.take_changes()
             for grant_id, (before, after) in changes.grants.items():
                 merge_change(changed, grant_id, before, after)
+                self.workloads.follow(before, after)
+            if self.runs is not None:
+                self.runs += changes.runs
             self.ended_sweeps += [sweep for _, sweep in changes.sweeps.values() if not sweep.live]
             if host_names := changes.hosts_to_sync | changes.hosts_to_publish:
                 self._confirm_slots(host_names)
@@ -108,10 +115,10 @@ class OfflineFleet:
         return found
 
     def next_due(self) -> float:
-        """Return the next time at which the engine or a runner has work, or infinity."""
+        """Return the next time at which the engine, a runner or a job has work, or infinity."""
         engine_due = self.engine.next_due()
         runners_due = self.runners.wake_at if self.engine.state.services else inf
-        return runners_due if engine_due is None else min(engine_due, runners_due)
+        return min(inf if engine_due is None else engine_due, runners_due, self.workloads.wake_at)
 
     def _confirm_slots(self, host_names: set[str]) -> None:
         """Play the agents of those of these hosts that are up: confirm each slot's start, resize or end."""

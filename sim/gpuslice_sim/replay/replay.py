@@ -18,7 +18,7 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import grants as grant_handlers
 from gpuslice_placer.engine.handlers import hosts, services, whatif
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
-from gpuslice_placer.engine.model.records import Grant
+from gpuslice_placer.engine.model.records import Grant, Run
 from gpuslice_placer.views.forecast import with_forecast
 from gpuslice_placer.views.grants import reason_view, view_without_request
 from gpuslice_placer.views.plan import plan_view
@@ -44,8 +44,10 @@ from gpuslice_sim.replay.sweeps import live_sweep
 class Replay:
     """An offline fleet that takes events one at a time, and keeps a summary of what came of them."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, runs: list[Run] | None = None) -> None:
+        """Build the fleet. If `runs` is given, the accounting record of each run that ends is added to it."""
         self._fleet = OfflineFleet(fleet)
+        self._fleet.runs = runs
         self.engine = self._fleet.engine
         self.summary = Summary(self.engine)
         self._user = user_name(os.geteuid())  # The user of a request that names none.
@@ -71,12 +73,15 @@ class Replay:
             views = [with_forecast(view, forecast) for view in views]
         return {"grants": views, **extra_fields}
 
-    def apply(self, event: Event) -> list[Grant]:
-        """Apply an event. Return the grants that it names and those that changed, once nothing more can happen."""
+    def apply(self, event: Event, *, explain: bool = True) -> list[Grant]:
+        """Apply an event. Return the grants that it names and those that changed, once nothing more can happen.
+
+        Without `explain`, the reasons of pending grants are not brought up to date, which saves time.
+        """
         engine = self.engine
         if own := self._own_among_namesakes(event.name or ""):
             event = event.model_copy(update={"name": own.id})
-        submissions = [Submission(request, request.user or self._user) for request in event.requests or ()]
+        submissions = [Submission(request.plain(), request.user or self._user) for request in event.requests or ()]
         spec = event.spec.sized() if event.spec else None
         self._check(event, self._with_predecessors(submissions), spec)
         capped = None if event.max_running is None else live_sweep(engine.state, self._user, event.name or "")
@@ -108,7 +113,7 @@ class Replay:
         else:
             grants = self._grants_to_report(named, changed)
         # The result of a dry run has no id, and already carries its reason.
-        return [engine.scheduler.with_current_reason(grant) if grant.id else grant for grant in grants]
+        return [engine.scheduler.with_current_reason(grant) if explain and grant.id else grant for grant in grants]
 
     def _own_among_namesakes(self, name: str) -> Grant | None:
         """Return the default user's grant of a name, if another user's is live too and was so during its life."""
@@ -182,7 +187,11 @@ class Replay:
         """Apply the event if it is `acquire` or is about one grant, and return the grants that it names."""
         engine = self.engine
         if event.op == "acquire":
-            return engine.acquire(self._with_predecessors(submissions), dry_run=bool(event.dry_run))
+            grants = engine.acquire(self._with_predecessors(submissions), dry_run=bool(event.dry_run))
+            if not event.dry_run:
+                for grant, request in zip(grants, event.requests or (), strict=True):
+                    self._fleet.workloads.add(grant, request)
+            return grants
         if not event.name:
             return []
         grant = engine.state.find(event.name)

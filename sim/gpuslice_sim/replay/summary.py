@@ -12,6 +12,8 @@ from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.serving import replica_status
 from gpuslice_shared.base.units import counted, format_duration
 
+_YEAR_2001 = 10**9  # A replay whose clock jumps past this at its start has real times, in seconds since 1970.
+
 
 @dataclass
 class ServiceTotals:
@@ -36,11 +38,14 @@ class Summary:
         self._allocated = 0  # In billionths of a GPU, as is the peak.
         self._peak = 0
         self._gpu_seconds = 0.0
+        self._began_at = 0.0
 
     def advance(self, now: float) -> None:
         """Account for the time from the engine's clock until `now`. Call this just before the engine advances."""
         engine = self._engine
         elapsed = now - engine.now
+        if engine.now < _YEAR_2001 < now and not (self._outcomes or engine.state.grants):
+            self._began_at = now
         self._gpu_seconds += self._allocated / BILLION * elapsed
         for name in engine.state.services:
             live = replica_status.live(engine.lifecycle, name)
@@ -103,11 +108,11 @@ class Summary:
         return line
 
     def _allocation_line(self) -> str:
-        now = self._engine.now
+        span = self._engine.now - self._began_at
         percent_per_gpu = 100 / max(1, self._gpus)
         at_end = self._allocated / BILLION * percent_per_gpu
         at_most = self._peak / BILLION * percent_per_gpu
         line = f"{counted(self._gpus, 'GPU')}: {at_end:.2f}% allocated at the end, {at_most:.2f}% at most"
-        if now:
-            line += f", {self._gpu_seconds / now * percent_per_gpu:.2f}% on average over {format_duration(now)}"
+        if span:
+            line += f", {self._gpu_seconds / span * percent_per_gpu:.2f}% on average over {format_duration(span)}"
         return line
