@@ -10,7 +10,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from gpuslice._agent import SlotHandle
-from gpuslice._models import Grant
+from gpuslice._models import Grant, Notice
 from gpuslice._operations import will_requeue
 from gpuslice._sync import Client, renewing
 from gpuslice_launcher.process.grace import ENDING_SIGNALS
@@ -69,7 +69,7 @@ def run_under_lease(
     result = RunResult(1)
     if grant.attempts > 1:
         say(f"{grant.name}: attempt {grant.attempts} of {grant.retries + 1} starts")
-    with renewing(client, grant, _EndWarner(grant).check), ExitStack() as stack:
+    with renewing(client, grant, _EndWarner().check), ExitStack() as stack:
         try:
             result = stack.enter_context(launch)
         except Error as error:
@@ -182,25 +182,31 @@ def _release_patiently(client: Client, grant: Grant, result: RunResult, *, is_de
                 raise
 
 
+def _is_of_earlier_run(notice: Notice, grant: Grant) -> bool:
+    """Whether a notice about a host is outdated, since the grant has been placed again."""
+    was_stopped = any(each.code in ("drained", "retry") and each.at >= notice.at for each in grant.notices)
+    return was_stopped or all(slot.host != notice.host for slot in grant.slots)
+
+
 class _EndWarner:
     """Warns the user before a grant is ended by a drain, for being idle, or for reaching its time limit.
 
     Each time limit gets one warning, when a tenth of it is left, or five minutes if that is less.
     """
 
-    def __init__(self, grant: Grant) -> None:
+    def __init__(self) -> None:
         # The grant's own start time is not used, since this host's clock may differ from the placer's.
         self._started_at = time.monotonic()
         self._warned_limit: float | None = None
-        # Warnings from before a requeue are about the earlier run.
-        self._last_notice_at = max((each.at for each in grant.notices if each.code in ("drained", "retry")), default=0)
+        self._last_notice_at = 0.0
 
     def check(self, grant: Grant) -> float:
         """Print the warnings that are due, and return the seconds until the next check is needed."""
         new_notices = [each for each in grant.notices if each.code in _PRINTED and each.at > self._last_notice_at]
         for notice in new_notices:
             self._last_notice_at = notice.at
-            say(f"{grant.name}: {notice.message}")
+            if notice.code != "drain" or not _is_of_earlier_run(notice, grant):
+                say(f"{grant.name}: {notice.message}")
 
         limit = grant.time_limit_seconds
         if not limit or limit == self._warned_limit or grant.state != "active":

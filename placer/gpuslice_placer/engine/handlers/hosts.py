@@ -1,4 +1,4 @@
-"""Hosts going up and down, and the admins' commands that cordon, drain and remove them."""
+"""Hosts going up and down, and being cordoned, drained and removed. `cordons.py` has the admins' commands."""
 
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.engine import Engine
