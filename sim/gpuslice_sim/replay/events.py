@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from gpuslice._service_file import ServiceFile
+from gpuslice_placer.engine.handlers.cordons import HostChange
 from gpuslice_shared.spec.fields import AnyCase, Duration, DurationOrZero, InputModel, KeyProblem, Many, Name, Size
 from gpuslice_shared.spec.request import MAX_BATCH, MAX_MEMBERS, MAX_RUNNING, Priority, Request, Update
 from gpuslice_shared.spec.service import Figure, Replicas, Scale
@@ -22,8 +23,9 @@ _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "host_down": ("host", ()),
     "host_up": ("host", ()),
     "defrag": (None, ("dry_run",)),
-    "host_drain": ("host", ()),
-    "host_resume": ("host", ()),
+    "host_cordon": ("host", ("gpu", "note")),
+    "host_drain": ("host", ("force", "by", "note")),
+    "host_resume": ("host", ("gpu",)),
     "service_apply": ("spec", ("startup",)),
     "service_scale": ("service", ("rate", "metrics", "replicas", "auto")),
     "service_delete": ("service", ()),
@@ -46,6 +48,10 @@ class Event(InputModel):
     request: Request | None = None
     name: Name | None = None  # The name of a grant or, with `max_running`, of a sweep.
     host: Name | None = None
+    gpu: int | Name | None = None  # An index or a UUID.
+    force: bool = False
+    by: Annotated[float, Field(ge=0, le=10**12)] | Name | None = None  # A number is in seconds on the virtual clock.
+    note: str | None = None
     member: Annotated[int, Field(ge=0, lt=MAX_MEMBERS)] | None = None
     exit_code: Annotated[int, Field(ge=0, le=255)] | None = None
     dry_run: bool | None = None
@@ -93,6 +99,16 @@ class Event(InputModel):
         """The arguments of an `update` event. Reading this raises `BadInput` if they are not valid."""
         memory = None if self.memory is None else f"{self.memory}MiB"
         return Update.parse(self.model_dump(include={"time_limit", "priority"}) | {"memory": memory})
+
+    @property
+    def host_change(self) -> HostChange | None:
+        """The admin's command that the event stands for, if any. Reading this raises `BadInput` if it is not valid."""
+        if self.op not in ("host_cordon", "host_drain", "host_resume"):
+            return None
+        by = f"{self.by:f}" if isinstance(self.by, float) else self.by
+        gpu = None if self.gpu is None else str(self.gpu)
+        action = self.op.removeprefix("host_")
+        return HostChange.parse({"action": action, "force": self.force, "by": by, "note": self.note, "gpu": gpu})
 
     @property
     def scale(self) -> Scale:

@@ -15,8 +15,8 @@ from pydantic_core import to_json
 
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.engine import Engine
+from gpuslice_placer.engine.handlers import cordons, hosts, services, whatif
 from gpuslice_placer.engine.handlers import grants as grant_handlers
-from gpuslice_placer.engine.handlers import hosts, services, whatif
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.records import Grant, Run
 from gpuslice_placer.views.forecast import with_forecast
@@ -146,6 +146,8 @@ class Replay:
             return  # Its name is a sweep's, which `apply` looks up next.
         if event.host:
             hosts.host_named(engine, event.host)
+            if change := event.host_change:
+                cordons.check_change(engine, event.host, change, engine.now if event.at is None else event.at)
         if event.name and not (engine.state.find(event.name) or event.name in self._ended):
             raise NotFound(f"name: no grant is named {event.name!r}")
         if spec:
@@ -221,6 +223,8 @@ class Replay:
             self._extra_fields = defrag_view(grant_handlers.defrag(engine, apply=not event.dry_run))
         elif event.op == "whatif":
             self._extra_fields = losses_view(whatif.whatif(engine, event.lose))
+        elif event.host and (change := event.host_change):
+            cordons.apply_change(engine, event.host, change)
         elif event.host:
             _change_host(engine, event.op, engine.state.hosts[event.host])
 
@@ -285,15 +289,13 @@ class Replay:
 
 
 def _change_host(engine: Engine, op: str, host: Host) -> None:
-    """Apply `host_up`, `host_down`, `host_drain` or `host_resume`."""
+    """Apply `host_up` or `host_down`."""
     if op == "host_up":
         hosts.mark_up(engine, host)
-    elif op == "host_down":
+    else:
         if host.up:
             host.heard_at = engine.now  # There are no heartbeats here, so the host's silence begins with this event.
         hosts.mark_down(engine, host)
-    else:
-        hosts.cordon(engine, host.name, op == "host_drain", draining=True)
 
 
 def _check_grants(engine: Engine, event: Event, submissions: list[Submission]) -> None:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from gpuslice_placer.destinations import Destination
-from gpuslice_placer.engine.handlers import agent_reports, hosts
+from gpuslice_placer.engine.handlers import agent_reports, cordons, hosts
 from gpuslice_placer.engine.model.notifications import Notification, OutboxEntry
 from gpuslice_placer.engine.model.records import replace
 from gpuslice_placer.notifications import alerts, channel, notifier, sender
@@ -166,6 +166,22 @@ async def test_users_are_warned_of_an_idle_release_and_a_drain_without_asking(lo
         "A drain is stopping your work",
     ]
     assert "a, b" in hook.posts[1]["message"]
+
+
+async def test_a_drain_by_a_time_is_told_once_and_is_forced_after_a_restart(location, hook):
+    async with placer(location, entry(hook.url)) as p:
+        await p.start("a", requeue=True)
+        for change in ({"action": "cordon", "gpu": "0", "note": "Loud"}, {"action": "drain", "by": "1h"}):
+            change = cordons.HostChange.parse(change)
+            await p.writer.apply_durably(lambda engine, change=change: cordons.apply_change(engine, "n", change))
+        await p.emptied()
+        stored = p.writer.engine.state.hosts["n"].record
+    async with placer(location, entry(hook.url), with_host=False) as p:
+        assert p.writer.engine.state.hosts["n"].record == stored
+        await p.writer.apply_durably(lambda engine: engine.advance(stored.drain_by))
+        await p.emptied()
+    assert [title[:25] for title in hook.titles] == ["Host n will be drained at", "A drain is stopping your "]
+    assert "will start again: a." in hook.posts[1]["message"]
 
 
 async def test_a_change_that_cannot_be_stored_is_not_told_of(location, hook):

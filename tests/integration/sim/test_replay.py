@@ -28,6 +28,17 @@ def send():
     return send
 
 
+def test_a_drain_by_a_time_requeues_then_and_a_gpu_can_be_cordoned(send):
+    send(op="acquire", requests=[{"name": "a", "requeue": True}])
+    assert "has passed" in send(op="host_drain", host="n", by=50, at=60)
+    assert send(op="host_drain", host="n", by=100, note="Fans", at=10) == send(op="tick", at=99) == []
+    assert send(op="tick", at=100) == [("a", "pending")]
+    assert send(op="host_resume", host="n") == [("a", "active")]
+    assert send(op="host_cordon", host="n", gpu=0) == []
+    assert send(op="host_drain", host="n", force=True) == [("a", "pending")]
+    assert send(op="host_resume", host="n", gpu=0) == []
+
+
 def test_an_answer_has_what_was_named_and_what_changed(send):
     assert send(op="acquire", requests=[{"name": "a"}]) == [("a", "active")]
     assert send(op="acquire", requests=[{"name": "b", "wait": True}, {"name": "a"}]) == [
