@@ -26,6 +26,7 @@ ELSEWHERE = re.compile(r"systemctl|srun|sbatch|/opt/|--fence-logins|^make |bench
 PRINTS = {
     "README": ["trained with 10240", "granted"],
     "api": ['"state": "active"', "MIG-", "start job-1 on"],
+    "bookings": ["It repeats every week", "Power supply", "Booking psu is deleted", "demo [("],
     "commands": [],
     "configuration": ["10 GiB"],
     "howto/chain": ["but data ended as failed", "FileNotFoundError", "score is released, with exit code 0", "tidied"],
