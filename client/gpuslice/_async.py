@@ -22,6 +22,7 @@ from gpuslice._models import (
     Change,
     DefragPlan,
     Delivery,
+    EventExport,
     Explanation,
     Grant,
     Host,
@@ -202,6 +203,12 @@ class AsyncClient:
         month: str | None = None,
     ) -> Report:
         return await self._run(self._flows.report(since, until, by, queue, month))
+
+    async def export_fleet(self) -> dict[str, Any]:
+        return await self._run(self._flows.export_fleet())
+
+    async def export_events(self, *, since: float | None = None, until: float | None = None) -> EventExport:
+        return await self._run(self._flows.export_events(since, until))
 
     async def waste(self, *, since: float | None = None, until: float | None = None) -> Waste:
         return await self._run(self._flows.waste(since, until))

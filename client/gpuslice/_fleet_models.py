@@ -270,6 +270,16 @@ class Report:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EventExport:
+    """The history of a period as a replay's input, and the facts to compare a replay with."""
+
+    events: tuple[str, ...]  # The lines of an events file.
+    actual: Report  # The real usage of the exported work, by queue.
+    actual_starts: dict[str, float]  # By name, when each request really first started, if in the period.
+    estimated: int  # The number of requests whose running time is a guess, since they never finished.
+
+
+@dataclass(frozen=True, kw_only=True)
 class GpuRef:
     """The host, index and UUID of a GPU."""
 

@@ -7,6 +7,7 @@ or throws it the error. So retries, failover and clean-up are the same in both c
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import time
@@ -369,6 +370,14 @@ class Flows:
         keys = [by] if isinstance(by, str) else by
         fields = {"since": since, "until": until, "by": keys, "queue": queue, "month": month}
         return self._model("GetReport", build_message(pb.ReportRequest, fields), None)
+
+    def export_fleet(self) -> Flow[dict[str, Any]]:
+        answer = yield from self.call("ExportFleet", pb.ExportFleetRequest(), None)
+        return {"hosts": [json.loads(host) for host in answer.hosts], **json.loads(answer.settings)}
+
+    def export_events(self, since: float | None, until: float | None) -> Flow[_models.EventExport]:
+        message = build_message(pb.ExportEventsRequest, {"since": since, "until": until})
+        return self._model("ExportEvents", message, None)
 
     def waste(self, since: float | None, until: float | None) -> Flow[_models.Waste]:
         return self._model("GetWaste", build_message(pb.WasteRequest, {"since": since, "until": until}), None)

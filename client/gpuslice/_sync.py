@@ -233,6 +233,14 @@ class Client:
         """
         return self._run(self._flows.report(since, until, by, queue, month))
 
+    def export_fleet(self) -> dict[str, Any]:
+        """Return the hosts, scheduling settings and bookings, as the content of a fleet file."""
+        return self._run(self._flows.export_fleet())
+
+    def export_events(self, *, since: float | None = None, until: float | None = None) -> _models.EventExport:
+        """Return the work of a period as a replay's events, and what really came of that work."""
+        return self._run(self._flows.export_events(since, until))
+
     def waste(self, *, since: float | None = None, until: float | None = None) -> _models.Waste:
         """Return the idle and oversized grants of a period, and those that now take more than their share of a GPU."""
         return self._run(self._flows.waste(since, until))

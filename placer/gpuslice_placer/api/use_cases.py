@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gpuslice_placer.agent_link import AgentLink
 from gpuslice_placer.api.bookings import BookingApi
 from gpuslice_placer.api.bulk import BulkApi
+from gpuslice_placer.api.exports import ExportApi
 from gpuslice_placer.api.fleet import FleetApi
 from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.hosts import HostApi
@@ -43,6 +44,7 @@ class UseCases:
         self.fleet = FleetApi(writer, changes, config_problem)
         self.hosts = HostApi(writer, link, notifier)
         self.services = ServiceApi(writer)
+        self.exports = ExportApi(writer)
         self.reports = ReportApi(writer)
         self.notify = NotifyApi(writer, notifier)
         self.users = UserApi(writer, tokens)

@@ -238,6 +238,15 @@ class PlacerService:
         return await encode(pb.QueueList, await self._api.fleet.queues(caller))
 
     @_unary
+    async def ExportFleet(self, message: pb.ExportFleetRequest, caller: Caller) -> pb.FleetExport:
+        return pb.FleetExport(**await self._api.exports.fleet(caller))
+
+    @_unary
+    async def ExportEvents(self, message: pb.ExportEventsRequest, caller: Caller) -> bytes:
+        until = _optional(message, "until")
+        return await encode(pb.EventExport, await self._api.exports.events(caller, message.since, until))
+
+    @_unary
     async def GetReport(self, message: pb.ReportRequest, caller: Caller) -> bytes:
         until = _optional(message, "until")
         queue, month = _optional(message, "queue"), _optional(message, "month")

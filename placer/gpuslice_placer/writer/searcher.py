@@ -98,7 +98,7 @@ class Searcher:
 
     def __init__(self, writer: Events, policy: Policy) -> None:
         self._writer = writer
-        self._policy = policy
+        self.policy = policy
         self._questions = _Lane(writer, policy)
         self._requests = _Lane(writer, policy)
         self._cycles = _Lane(writer, policy)
@@ -120,7 +120,7 @@ class Searcher:
 
     async def simulate(self, snapshot: Snapshot, search: Callable[[Engine], T]) -> T:
         """Run a search that moves the clock on. It gets a new shadow engine, since none can go back in time."""
-        return await _Lane(self._writer, self._policy).search(snapshot, search)
+        return await _Lane(self._writer, self.policy).search(snapshot, search)
 
     async def submit(
         self, submissions: Sequence[Submission], check: Callable[[Engine], None], stored: Callable[[Grant], None]

@@ -176,6 +176,16 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReportRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Report.FromString,
                 _registered_method=True)
+        self.ExportFleet = channel.unary_unary(
+                '/gpuslice.v1.Placer/ExportFleet',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportFleetRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.FleetExport.FromString,
+                _registered_method=True)
+        self.ExportEvents = channel.unary_unary(
+                '/gpuslice.v1.Placer/ExportEvents',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportEventsRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.EventExport.FromString,
+                _registered_method=True)
         self.Defrag = channel.unary_unary(
                 '/gpuslice.v1.Placer/Defrag',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.DefragRequest.SerializeToString,
@@ -498,6 +508,20 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExportFleet(self, request, context):
+        """Returns the hosts, scheduling settings and bookings, as the parts of a fleet file for a replay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportEvents(self, request, context):
+        """Returns the work of a period as a replay's events, and what really came of that work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Defrag(self, request, context):
         """Returns the moves that would free whole GPUs. Only an admin may apply them.
         """
@@ -803,6 +827,16 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.GetReport,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReportRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Report.SerializeToString,
+            ),
+            'ExportFleet': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportFleet,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportFleetRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.FleetExport.SerializeToString,
+            ),
+            'ExportEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportEvents,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportEventsRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.EventExport.SerializeToString,
             ),
             'Defrag': grpc.unary_unary_rpc_method_handler(
                     servicer.Defrag,
@@ -1661,6 +1695,60 @@ class Placer:
             '/gpuslice.v1.Placer/GetReport',
             gpuslice__shared_dot_v1_dot_placer__pb2.ReportRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportFleet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ExportFleet',
+            gpuslice__shared_dot_v1_dot_placer__pb2.ExportFleetRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.FleetExport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ExportEvents',
+            gpuslice__shared_dot_v1_dot_placer__pb2.ExportEventsRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.EventExport.FromString,
             options,
             channel_credentials,
             insecure,

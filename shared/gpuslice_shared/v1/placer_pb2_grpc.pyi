@@ -98,6 +98,10 @@ class PlacerStub:
     """Returns every queue, with its quota, fair share and usage."""
     GetReport: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ReportRequest, _placer_pb2.Report]
     """Returns how much of the fleet the queues and users had in a period."""
+    ExportFleet: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ExportFleetRequest, _placer_pb2.FleetExport]
+    """Returns the hosts, scheduling settings and bookings, as the parts of a fleet file for a replay."""
+    ExportEvents: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ExportEventsRequest, _placer_pb2.EventExport]
+    """Returns the work of a period as a replay's events, and what really came of that work."""
     Defrag: _grpc.UnaryUnaryMultiCallable[_placer_pb2.DefragRequest, _placer_pb2.DefragPlan]
     """Returns the moves that would free whole GPUs. Only an admin may apply them."""
     Partition: _grpc.UnaryUnaryMultiCallable[_placer_pb2.PartitionRequest, _placer_pb2.Host]
@@ -217,6 +221,10 @@ class PlacerAsyncStub(PlacerStub):
     """Returns every queue, with its quota, fair share and usage."""
     GetReport: _aio.UnaryUnaryMultiCallable[_placer_pb2.ReportRequest, _placer_pb2.Report]  # type: ignore[assignment]
     """Returns how much of the fleet the queues and users had in a period."""
+    ExportFleet: _aio.UnaryUnaryMultiCallable[_placer_pb2.ExportFleetRequest, _placer_pb2.FleetExport]  # type: ignore[assignment]
+    """Returns the hosts, scheduling settings and bookings, as the parts of a fleet file for a replay."""
+    ExportEvents: _aio.UnaryUnaryMultiCallable[_placer_pb2.ExportEventsRequest, _placer_pb2.EventExport]  # type: ignore[assignment]
+    """Returns the work of a period as a replay's events, and what really came of that work."""
     Defrag: _aio.UnaryUnaryMultiCallable[_placer_pb2.DefragRequest, _placer_pb2.DefragPlan]  # type: ignore[assignment]
     """Returns the moves that would free whole GPUs. Only an admin may apply them."""
     Partition: _aio.UnaryUnaryMultiCallable[_placer_pb2.PartitionRequest, _placer_pb2.Host]  # type: ignore[assignment]
@@ -495,6 +503,22 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Report, _abc.Awaitable[_placer_pb2.Report]]:
         """Returns how much of the fleet the queues and users had in a period."""
+
+    @_abc_1.abstractmethod
+    def ExportFleet(
+        self,
+        request: _placer_pb2.ExportFleetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.FleetExport, _abc.Awaitable[_placer_pb2.FleetExport]]:
+        """Returns the hosts, scheduling settings and bookings, as the parts of a fleet file for a replay."""
+
+    @_abc_1.abstractmethod
+    def ExportEvents(
+        self,
+        request: _placer_pb2.ExportEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.EventExport, _abc.Awaitable[_placer_pb2.EventExport]]:
+        """Returns the work of a period as a replay's events, and what really came of that work."""
 
     @_abc_1.abstractmethod
     def Defrag(

@@ -111,6 +111,8 @@ CASES = [
     ("GetPlan", EVERYONE, lambda api, who: whole(api.fleet.day_plan(who))),
     ("GetOverview", EVERYONE, lambda api, who: api.fleet.overview(who, {})),
     ("GetReport", EVERYONE, lambda api, who: whole(api.reports.report(who, ["USER"], 0, None))),
+    ("ExportFleet", EVERYONE, lambda api, who: api.exports.fleet(who)),
+    ("ExportEvents", EVERYONE, lambda api, who: whole(api.exports.events(who, 0, None))),
     ("GetWaste", EVERYONE, lambda api, who: whole(api.reports.waste(who, None, None))),
     ("ListAudit", ADMINS, lambda api, who: api.reports.audit(who, 0, None, None)),
     ("Defrag", EVERYONE, lambda api, who: api.hosts.defrag(who, apply=False)),
