@@ -23,6 +23,7 @@ class SiteConfig(SchedulerConfig):
     """The keys of `placer.yaml` that `gpuslice up` takes from its user. It chooses the others itself."""
 
     notify: Annotated[tuple[Destination, ...], Field(max_length=64)] = ()
+    local_users: Permits | None = None  # What users with an agent's voucher may do. None refuses vouchers.
 
 
 class PlacerConfig(SiteConfig):
@@ -30,7 +31,6 @@ class PlacerConfig(SiteConfig):
 
     broker: BrokerConfig
     tokens: Annotated[tuple[Token, ...], Field(min_length=1)]
-    local_users: Permits | None = None  # What users with an agent's voucher may do. None refuses vouchers.
     listen: Address = "127.0.0.1:7411"
     metrics: Address | None = None
     dashboard: Address | None = None

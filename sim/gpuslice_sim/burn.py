@@ -5,10 +5,13 @@ import signal
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+from gpuslice_shared.base.agent_socket import ask_agent
+from gpuslice_shared.base.errors import Denied, Unavailable
 from gpuslice_shared.base.units import format_size
 from gpuslice_sim import cuda, mps
-from gpuslice_sim.host import HOST_VARIABLE, SimHost
+from gpuslice_sim.host import DEVICE_SOCKET, HOST_VARIABLE, SimHost
 
 
 def burn(mib: int, seconds: float | None, folders: Iterable[Path], load: int) -> None:
@@ -23,13 +26,32 @@ def burn(mib: int, seconds: float | None, folders: Iterable[Path], load: int) ->
     if host is None:
         raise cuda.CudaError(f"no simulated host has the device {names[0]!r}; run this in a slot of `up --fleet`")
     # As with real CUDA, a client that reaches no daemon runs without MPS and without limits.
-    through_mps = mps.ask(f"connect {os.getpid()}") == "ok"
+    owns_files = os.access(host.folder, os.W_OK)
+    if owns_files:
+        through_mps = mps.ask(f"connect {os.getpid()}") == "ok"
+    else:
+        pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY")
+        through_mps = bool(pipes and _call(host, op="connect", pipe_folder=pipes)["connected"])
     limit = cuda.mps_limit_mib(host.read()) if through_mps else None
     if limit and mib > limit:
         raise cuda.CudaError(f"CUDA out of memory: tried to allocate {mib} MiB under an MPS limit of {limit} MiB")
-    cuda.hold(host, names, mib, kind="mps" if through_mps else "compute", load=load)
+    kind = "mps" if through_mps else "compute"
+    if owns_files:
+        cuda.hold(host, names, mib, kind=kind, load=load)
+    else:
+        _call(host, op="hold", names=names, mib=mib, kind=kind, load=load)
     print(f"holding {format_size(mib)} on {', '.join(names)}", flush=True)
     if seconds is None:
         signal.pause()
     else:
         time.sleep(seconds)
+
+
+def _call(host: SimHost, **call: object) -> dict[str, Any]:
+    """Make a call on the host's device socket, whose protocol is that of the agent's socket."""
+    try:
+        return ask_agent(host.folder / DEVICE_SOCKET, call=call)
+    except Denied as error:
+        raise cuda.CudaError(str(error)) from None
+    except Unavailable:
+        raise cuda.CudaError("this simulated host is another user's, and no `up` with local_users shares it") from None

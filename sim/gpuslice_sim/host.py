@@ -31,6 +31,7 @@ from gpuslice_sim.state import (
 
 HOST_VARIABLE = "GPUSLICE_SIM_HOST"  # It names the host's folder to slots and to the stand-in programs.
 MPS_SERVER = "nvidia-cuda-mps-server"
+DEVICE_SOCKET = "devices.sock"  # In the host's folder. See `device_socket.py`.
 _MODULES_BY_PROGRAM = {"nvidia-smi": "gpuslice_sim.smi", "nvidia-cuda-mps-control": "gpuslice_sim.mps"}
 _XID_EVENT = 0x8  # NVML's event types.
 _DOUBLE_BIT_ECC_EVENT = 0x2

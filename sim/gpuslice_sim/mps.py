@@ -32,9 +32,10 @@ def _log(program: str, message: str) -> None:
         print(f"[{time.strftime('%F %T')}.000 {program} {os.getpid()}] {message}", file=log)
 
 
-def ask(command: str) -> str | None:
+def ask(command: str, pipe_folder: Path | None = None) -> str | None:
     """Send one command to the control daemon, and return its answer, or None if no daemon answers."""
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as sock, short_path(_folder() / "control") as address:
+    control = (pipe_folder or _folder()) / "control"
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as sock, short_path(control) as address:
         sock.connect(address)
         sock.sendall(command.encode() + b"\n")
         with sock.makefile() as answer:

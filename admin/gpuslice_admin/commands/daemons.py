@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -50,7 +50,7 @@ def placer(config: Path | None, check: bool) -> None:
 
 @click.command()
 @click.option("--fleet", type=_path, help="Simulate the hosts of this file instead of using real GPUs.")
-@click.option("--queues", type=_path, help="A file with `queues`, `classes`, `notify` and the like, for the placer.")
+@click.option("--queues", type=_path, help="A placer.yaml, or its `queues`, `notify`, `local_users` and the like.")
 @click.option("--dir", "folder", type=_path, help="Where state stays.  [default: ~/.local/state/gpuslice]")
 @click.option("--broker", type=click.Choice(["embedded", "mosquitto"], False), default="embedded", show_default=True)
 @click.option(
@@ -72,17 +72,27 @@ def up(fleet: Path | None, queues: Path | None, folder: Path | None, broker: str
     folder = (folder or _config.default_dir()).absolute()
     queue_settings = _load_scheduler_config(queues) if queues else {}
     prepared = _simulated_hosts(fleet, folder) if fleet else _real_host(folder, may_change or [])
-    with prepared as (hosts, fleet_settings):
-        local_cluster.run(folder, hosts, fleet_settings | queue_settings, broker)
+    with prepared as (hosts, fleet_settings), ExitStack() as sockets:
+        settings = fleet_settings | queue_settings
+        if fleet and settings.get("local_users") is not None:
+            from gpuslice_sim import device_socket
+
+            for host in hosts:
+                sockets.enter_context(device_socket.serving(local_cluster.host_folder(folder, host.name)))
+        local_cluster.run(folder, hosts, settings, broker)
 
 
 def _load_scheduler_config(path: Path) -> dict[str, Any]:
-    """Validate a `--queues` file, and return the keys that it sets."""
-    from gpuslice_placer.config import SiteConfig
+    """Validate a `--queues` file, and return the keys that it sets.
+
+    Of a whole placer.yaml, only the rules count. `up` must not use a real cluster's broker, database or ports.
+    """
+    from gpuslice_placer.config import PlacerConfig, SiteConfig
     from gpuslice_shared.spec import files
 
-    config = files.load(SiteConfig, path)
-    settings = config.model_dump(mode="json", exclude_unset=True)
+    config = files.load(SiteConfig, path, unless={"broker": PlacerConfig})
+    rules = {*SiteConfig.model_fields, "policy", "max_pending"}
+    settings = config.model_dump(mode="json", include=rules, exclude_unset=True, by_alias=True)
     if config.notify:  # A dump hides the URLs, which are secrets.
         settings["notify"] = [{"on": list(each.on), "to": each.to.get_secret_value()} for each in config.notify]
     return settings
@@ -115,7 +125,7 @@ def _simulated_hosts(path: Path, folder: Path) -> "Iterator[tuple[list[LocalHost
                 "scopes": False,  # Simulated GPUs have no device nodes for a scope to fence.
             }
             hosts.append(local_cluster.LocalHost(name, agent_command, settings))
-        yield hosts, fleet.model_dump(mode="json", exclude={"hosts"}, exclude_unset=True)
+        yield hosts, fleet.model_dump(mode="json", exclude={"hosts"}, exclude_unset=True, by_alias=True)
 
 
 @contextmanager

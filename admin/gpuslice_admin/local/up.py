@@ -18,11 +18,13 @@ from typing import IO, Any
 
 from gpuslice._models import Host
 from gpuslice._sync import Client
+from gpuslice_admin.local import sharing
 from gpuslice_admin.local.child import Child
 from gpuslice_admin.site import mosquitto
 from gpuslice_shared.base import atomic_files, tokens
 from gpuslice_shared.base.agent_socket import DEFAULT_SOCKET
 from gpuslice_shared.base.errors import BadInput, Error, Unavailable
+from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import counted
 from gpuslice_shared.base.users import user_name
 from gpuslice_shared.base.yaml_files import as_yaml, read_mapping
@@ -69,22 +71,33 @@ def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], brok
     client_path = folder / "client.yaml"
     client_path.unlink(missing_ok=True)
     commands, client_config, metrics = _configure(folder, hosts, settings, broker)
+    has_local_users = settings.get("local_users") is not None
+    if has_local_users:
+        if obstacle := sharing.obstacle(folder):
+            say(f"local_users: other users cannot use this cluster, since {obstacle}")
+        else:
+            sharing.open_folder(folder, client_config)
     children: list[Child] = []
     try:
         for name, command in commands.items():
             children.append(Child(name, command, folder))
         gpus = _await_hosts(client_config, {host.name for host in hosts}, children, stop)
         if not stop.is_set():
+            if has_local_users:
+                sharing.write_configs(client_config)
             _write_yaml(client_path, client_config)
             print(f"gpuslice is up with {counted(len(hosts), 'host')} and {gpus}. Ctrl-C stops it.")
             print(f"  placer {client_config['placer']}, metrics http://{metrics}/metrics, logs in {folder / 'log'}")
             print(f"  dashboard {dashboard_address(folder)}")
+            if has_local_users:
+                print(f"  users without a token name {host_folder(folder, 'HOST') / 'client.yaml'} in GPUSLICE_CONFIG")
             print(f"  export GPUSLICE_CONFIG={client_path}", flush=True)
         while not stop.wait(0.1):
             for child in children:
                 child.keep_running()
     finally:
-        client_path.unlink(missing_ok=True)
+        for path in (client_path, *sharing.config_paths(client_config)):
+            path.unlink(missing_ok=True)
         for group in (children[1:], children[:1]):  # The broker stops last, so that the others can sign off.
             for child in group:
                 child.process.terminate()
