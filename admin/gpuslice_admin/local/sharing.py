@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from gpuslice_shared.base import atomic_files
+from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.yaml_files import as_yaml
 
 
-def obstacle(folder: Path) -> str | None:
+def _obstacle(folder: Path) -> str | None:
     """Return why other users will not be able to use a cluster in the folder, or None."""
     if os.geteuid() != 0:
         return "only root's agents can run and end their work; start `up` as root"
@@ -23,7 +24,13 @@ def obstacle(folder: Path) -> str | None:
 
 
 def open_folder(folder: Path, client_config: dict[str, Any]) -> None:
-    """Let other users reach the hosts' folders. This must come before the daemons start, which inherit the umask."""
+    """Let other users reach the hosts' folders, or warn that they cannot.
+
+    This must come before the daemons start, since they inherit the umask.
+    """
+    if obstacle := _obstacle(folder):
+        say(f"local_users: other users cannot use this cluster, since {obstacle}")
+        return
     os.umask(0o022)
     for path in (folder, folder / "hosts"):
         _allow(path, 0o011)

@@ -24,7 +24,6 @@ from gpuslice_admin.site import mosquitto
 from gpuslice_shared.base import atomic_files, tokens
 from gpuslice_shared.base.agent_socket import DEFAULT_SOCKET
 from gpuslice_shared.base.errors import BadInput, Error, Unavailable
-from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import counted
 from gpuslice_shared.base.users import user_name
 from gpuslice_shared.base.yaml_files import as_yaml, read_mapping
@@ -64,19 +63,13 @@ def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], brok
 
     client.yaml exists only while the cluster is ready, so scripts and tests can wait for that file.
     """
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
-            signal.signal(number, lambda *_: stop.set())
+    stop = _stop_on_signals()
     client_path = folder / "client.yaml"
     client_path.unlink(missing_ok=True)
     commands, client_config, metrics = _configure(folder, hosts, settings, broker)
     has_local_users = settings.get("local_users") is not None
     if has_local_users:
-        if obstacle := sharing.obstacle(folder):
-            say(f"local_users: other users cannot use this cluster, since {obstacle}")
-        else:
-            sharing.open_folder(folder, client_config)
+        sharing.open_folder(folder, client_config)
     children: list[Child] = []
     try:
         for name, command in commands.items():
@@ -87,11 +80,7 @@ def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], brok
                 sharing.write_configs(client_config)
             _write_yaml(client_path, client_config)
             print(f"gpuslice is up with {counted(len(hosts), 'host')} and {gpus}. Ctrl-C stops it.")
-            print(f"  placer {client_config['placer']}, metrics http://{metrics}/metrics, logs in {folder / 'log'}")
-            print(f"  dashboard {dashboard_address(folder)}")
-            if has_local_users:
-                print(f"  users without a token name {host_folder(folder, 'HOST') / 'client.yaml'} in GPUSLICE_CONFIG")
-            print(f"  export GPUSLICE_CONFIG={client_path}", flush=True)
+            _print_addresses(folder, client_config["placer"], metrics, has_local_users=has_local_users)
         while not stop.wait(0.1):
             for child in children:
                 child.keep_running()
@@ -103,6 +92,23 @@ def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], brok
                 child.process.terminate()
             for child in group:
                 child.wait()
+
+
+def _stop_on_signals() -> threading.Event:
+    """Return an event that is set when a signal tells `up` to end."""
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
+            signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
+def _print_addresses(folder: Path, placer: str, metrics: str, *, has_local_users: bool) -> None:
+    print(f"  placer {placer}, metrics http://{metrics}/metrics, logs in {folder / 'log'}")
+    print(f"  dashboard {dashboard_address(folder)}")
+    if has_local_users:
+        print(f"  users without a token name {host_folder(folder, 'HOST') / 'client.yaml'} in GPUSLICE_CONFIG")
+    print(f"  export GPUSLICE_CONFIG={folder / 'client.yaml'}", flush=True)
 
 
 def _await_hosts(config: dict[str, Any], names: set[str], children: list[Child], stop: threading.Event) -> str:
