@@ -8,6 +8,7 @@ from uuid import NAMESPACE_OID, uuid5
 from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.permissions import Permits
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.yaml_files import read_mapping
 from gpuslice_shared.protocol.messages import LinkName, Profile
@@ -247,6 +248,7 @@ class Fleet(SchedulerConfig):
 
     hosts: Annotated[tuple[HostSpec, ...], Field(min_length=1)]
     policy: Annotated[Policy, AnyCase] = "fragmentation"
+    local_users: Permits | None = None  # With this, `up` serves the machine's other users too. Replay ignores it.
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
