@@ -26,6 +26,7 @@ from gpuslice._models import (
     Explanation,
     Grant,
     Host,
+    Identity,
     Info,
     Layout,
     Loss,
@@ -275,6 +276,9 @@ class AsyncClient:
     async def info(self) -> Info:
         return await self._run(self._flows.info())
 
+    async def whoami(self) -> Identity:
+        return await self._run(self._flows.whoami())
+
     async def test_notify(self, user: str | None = None) -> list[Delivery]:
         return await self._run(self._flows.test_notify(user))
 
@@ -284,11 +288,12 @@ class AsyncClient:
         *,
         role: Literal["admin", "scheduler", "user", "viewer"] = "user",
         queues: Sequence[str] = (),
+        groups: Sequence[str] = (),
         max_priority: int | None = None,
         lifetime: str | None = None,
         note: str = "",
     ) -> NewToken:
-        bounds = {"queues": queues, "max_priority": max_priority, "lifetime": lifetime}
+        bounds = {"queues": queues, "groups": groups, "max_priority": max_priority, "lifetime": lifetime}
         return await self._run(self._flows.create_token(user=user, role=role, note=note, **bounds))
 
     async def tokens(self) -> list[Token]:

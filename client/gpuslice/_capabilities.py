@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from gpuslice_shared.release import (
     TAKES_AFTER,
     TAKES_GRACE,
+    TAKES_GROUPS,
     TAKES_HOST_OPTIONS,
     TAKES_MAX_RUNNING,
     TAKES_NOTIFY,
@@ -32,8 +33,10 @@ def needed_by(message: Message) -> dict[str, str]:
         return {field: TAKES_HOST_OPTIONS for field in ("by", "note", "gpu") if message.HasField(field)}
     if isinstance(message, pb.ReportRequest):
         return {field: TAKES_REPORT_FILTERS for field in ("queue", "month") if message.HasField(field)}
+    if isinstance(message, pb.CreateTokenRequest):
+        return {"groups": TAKES_GROUPS} if message.groups else {}
     needed: dict[str, str] = {}
-    for request in _requests_in(message):
+    for request in requests_in(message):
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}
         if request.HasField("grace"):
             needed["grace"] = TAKES_GRACE
@@ -48,7 +51,8 @@ def needed_by(message: Message) -> dict[str, str]:
     return needed
 
 
-def _requests_in(message: Message) -> Iterable[pb.Request]:
+def requests_in(message: Message) -> Iterable[pb.Request]:
+    """Return the requests that a call carries."""
     if isinstance(message, pb.AcquireRequest | pb.CapacityRequest):
         return [message.request]
     if isinstance(message, pb.AcquireBatchRequest | pb.AcquireManyRequest):

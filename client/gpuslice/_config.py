@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpuslice_shared.base.errors import BadInput, Unavailable
 from gpuslice_shared.base.yaml_files import line_of, parse_mapping, read_bytes
 
-_KEYS = ("placer", "token", "ca", "agents", "via")
+_KEYS = ("placer", "token", "ca", "agents", "via", "queue")
 _IGNORED_PREFIXES = ("x-", ".", "$schema")  # Such keys hold YAML anchors, or are for an editor.
 SITE = Path("/etc/gpuslice")
 ADMIN_FILE = "admin.yaml"
@@ -28,6 +28,15 @@ class ClientConfig(NamedTuple):
     ca: Path | str | None  # The file of the CA's certificate, or the certificate itself as PEM text.
     agents: dict[str, Path]  # The agent's socket for each host that `gpuslice up` runs here.
     via: str | None = None  # The host that takes detached jobs over ssh. With it, `placers` may be empty.
+    queue: str | None = None  # The queue for requests that name none.
+
+    def default_queue(self) -> tuple[str, str] | None:
+        """Return the queue for requests that name none and where that is set, or None if the placer is to choose."""
+        if named := os.environ.get("GPUSLICE_QUEUE", "").strip():
+            if not named.isprintable():
+                raise BadInput("GPUSLICE_QUEUE: must be printable text")
+            return named, "GPUSLICE_QUEUE"
+        return (self.queue, "client.yaml") if self.queue else None
 
     def __repr__(self) -> str:
         """Show only the addresses, so that the token stays out of tracebacks."""
@@ -90,7 +99,7 @@ def load(path: Path | None = None) -> ClientConfig:
             close = get_close_matches(key.lower(), _KEYS, 1)
             hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(_KEYS)}"
             raise problem(key, f"no such field; {hint}")
-    for key in ("token", "ca", "via"):
+    for key in ("token", "ca", "via", "queue"):
         if key in content and not (isinstance(content[key], str) and content[key].strip()):
             raise problem(key, "must be text, or be left out")
     try:
@@ -111,4 +120,5 @@ def load(path: Path | None = None) -> ClientConfig:
         ca=ca,
         agents={host: Path(socket) for host, socket in agents.items()},
         via=content.get("via", "").strip() or None,
+        queue=content.get("queue", "").strip() or None,
     )

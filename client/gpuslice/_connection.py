@@ -55,6 +55,7 @@ class Access:
             raise _config.NoPlacer(configured.via)
         self.addresses = _config.addresses(address or configured.placers)
         self.agents = configured.agents
+        self.queue, _ = configured.default_queue() or (None, None)  # The queue for requests that name none.
         self.ca = Path(ca) if ca else configured.ca
         self._token = token or configured.token
         if self._token and not (self._token.isascii() and self._token.isprintable()):

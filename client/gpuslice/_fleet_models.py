@@ -340,6 +340,21 @@ class Info:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Who the placer takes the caller for, and what they may use."""
+
+    user: str
+    role: str
+    host: str | None  # The host whose agent vouches for them. None for a token.
+    groups: tuple[str, ...]
+    groups_known: bool  # False for a voucher from an agent of release 0.3.0.
+    queues: tuple[str, ...]
+    default_queue: str | None  # Where a request that names no queue goes.
+    queue_problem: str | None  # Why such a request would be refused.
+    max_priority: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Token:
     """A token's user and bounds, without its secret."""
 
@@ -352,6 +367,7 @@ class Token:
     created_at: float | None
     expires_at: float | None
     revoked_at: float | None
+    groups: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -168,6 +168,8 @@ class Grant:
     request: dict[str, Any] | None = None
     use: MeasuredUse | None = field(default=None, compare=False)  # Not compared, since it changes all the time.
     result: str | None = None  # How its work went, once it has ended. A placer of release 0.3.0 gives none.
+    # That its queue's present settings could never admit it, and what would work. Only `get` and `explain` give this.
+    never_admitted: str | None = field(default=None, compare=False)
 
     @property
     def live(self) -> bool:

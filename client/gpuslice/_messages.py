@@ -18,7 +18,7 @@ from gpuslice_shared.v1 import placer_pb2 as pb
 M = TypeVar("M", bound=Message)
 # These fields accept more in Python than in the API: text with commas for a list, text such as "25%" for a share, and
 # a number, timedelta or datetime for text.
-_LISTS = ("models", "hosts", "queues", "retry_on", "after", "after_any", "notify")
+_LISTS = ("models", "hosts", "queues", "groups", "retry_on", "after", "after_any", "notify")
 _SHARES = {"fraction": parse_fraction, "compute": parse_percent}
 _TEXTS = (
     "memory",

@@ -158,6 +158,10 @@ class Flows:
         Every call is safe to repeat. So while the placer is unavailable, the call goes to each address in turn, until
         the retry time-out has passed and every address has been tried. A refused voucher is replaced once.
         """
+        if self.access.queue:
+            for request in _capabilities.requests_in(message):
+                if not request.HasField("queue"):
+                    request.queue = self.access.queue
         yield from self._check_capabilities(message)
         deadline: float | None = None  # It counts from the first failure, since a call may wait long before that.
         reported: Error | None = None
@@ -459,6 +463,9 @@ class Flows:
 
     def info(self) -> Flow[_models.Info]:
         return self._model("GetInfo", pb.InfoRequest())
+
+    def whoami(self) -> Flow[_models.Identity]:
+        return self._model("WhoAmI", pb.WhoAmIRequest(queue=self.access.queue))
 
     def test_notify(self, user: str | None) -> Flow[list[_models.Delivery]]:
         answer = yield from self.call("TestNotify", build_message(pb.TestNotifyRequest, {"user": user}), None)

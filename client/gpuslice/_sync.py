@@ -328,6 +328,10 @@ class Client:
         """Return the placer's version and term, and the user and role that it takes the caller for."""
         return self._run(self._flows.info())
 
+    def whoami(self) -> _models.Identity:
+        """Return the caller's user and groups, the queues that they may use, and the one that they get by default."""
+        return self._run(self._flows.whoami())
+
     def test_notify(self, user: str | None = None) -> list[_models.Delivery]:
         """Have the placer send a message to each of its destinations, with `user` for {user}. Admins only."""
         return self._run(self._flows.test_notify(user))
@@ -338,12 +342,13 @@ class Client:
         *,
         role: Literal["admin", "scheduler", "user", "viewer"] = "user",
         queues: Sequence[str] = (),
+        groups: Sequence[str] = (),
         max_priority: int | None = None,
         lifetime: str | None = None,
         note: str = "",
     ) -> _models.NewToken:
         """Create a token for a user. Its secret is returned only this once."""
-        bounds = {"queues": queues, "max_priority": max_priority, "lifetime": lifetime}
+        bounds = {"queues": queues, "groups": groups, "max_priority": max_priority, "lifetime": lifetime}
         return self._run(self._flows.create_token(user=user, role=role, note=note, **bounds))
 
     def tokens(self) -> list[_models.Token]:

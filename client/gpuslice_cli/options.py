@@ -60,7 +60,7 @@ _REQUEST_OPTIONS = [
     click.option("--spread", metavar="LABEL", help="A label, host or gpu that must differ between members."),
     click.option("--together", metavar="LABEL", help="A label, host, clique or model that all members must share."),
     click.option("--user", help="Whom it is for; admins only."),
-    click.option("--queue", help="The queue to charge it to.  [default: default]"),
+    click.option("--queue", help="The queue to charge it to.  [default: see `gpuslice whoami`]"),
     click.option("--class", metavar="NAME", help="Named defaults, such as online, batch or experiment."),
     click.option("--priority", type=int, help="Higher goes first within its queue.  [default: 50]"),
     click.option("--preemptible/--no-preemptible", default=None, help="May borrow, and be stopped for other work."),

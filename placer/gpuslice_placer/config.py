@@ -8,7 +8,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from gpuslice_placer.destinations import Destination
-from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, QueueSpec, SchedulerConfig
+from gpuslice_placer.engine.model.membership import QueueAccess
 from gpuslice_placer.permissions import Permits, Token
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.runtime.mqtt import BrokerConfig
@@ -68,6 +69,12 @@ class PlacerConfig(SiteConfig):
         for name, spec in self.queues.items():
             if spec.limit and spec.limit < (spec.quota or 0):
                 yield f"queue {name} has a limit below its quota"
+        default = self.queues.get(DEFAULT_QUEUE, QueueSpec())
+        is_for_anyone = self.local_users and QueueAccess(self, "", bound_to=self.local_users.queues).may_use(
+            DEFAULT_QUEUE
+        )
+        if is_for_anyone and default.limit is None and any(spec.has_members for spec in self.queues.values()):
+            yield "any local user may borrow every free GPU in queue default; give it a `limit`, or `groups` or `users`"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

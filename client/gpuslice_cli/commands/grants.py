@@ -50,10 +50,15 @@ def announce_wait(client: Client, grant: Grant) -> None:
     line = f"{grant.name} waits"
     if grant.reason:
         line += f" ({grant.reason.code}): {grant.reason.message}"
+    never_admitted = None
     with suppress(Error):  # The answer to a request has no forecast, so that making one delays no request.
-        if forecast := describe_forecast(client.get(grant.id)):
+        current = client.get(grant.id)
+        never_admitted = current.never_admitted
+        if forecast := describe_forecast(current):
             line += f" It is {forecast}." if grant.reason else f"; it is {forecast}"
     say(line)
+    if never_admitted:
+        say(f"{never_admitted} It still waits, since the settings can change.")
 
 
 def load_request(path: Path | None, flags: dict[str, Any], *, allow_batch: bool = False) -> Any:

@@ -31,6 +31,7 @@ def token() -> None:
     "--role", type=click.Choice(["admin", "scheduler", "user", "viewer"], case_sensitive=False), default="user"
 )
 @click.option("--queues", "--queue", multiple=True, callback=options.items, help="Only these, and their children.")
+@click.option("--groups", "--group", multiple=True, callback=options.items, help="They count as USER's Unix groups.")
 @click.option("--max-priority", type=int)
 @click.option("--lifetime", metavar="DURATION", help="[default: until it is revoked]")
 @click.option("--note", default="", help="What it is for.")
@@ -68,6 +69,8 @@ def _print_client_config(new: NewToken) -> None:
 
 def _describe_limits(token: Token) -> str:
     limits = []
+    if token.groups:
+        limits.append(f"groups {', '.join(token.groups)}")
     if token.queues:
         limits.append(f"queues {', '.join(token.queues)}")
     if token.max_priority is not None:

@@ -58,13 +58,27 @@ def hand_over(host: str, file: Path | None = None, sweep_file: IO[bytes] | None 
     from gpuslice_launcher.detached import sweep, via
 
     files = {}
+    in_file = load_request(file, {})
     if file:
-        files["--file"] = json.dumps(load_request(file, {}), ensure_ascii=False).encode()
+        files["--file"] = json.dumps(in_file, ensure_ascii=False).encode()
     if sweep_file:
         files["--sweep"] = sweep_file.read(sweep.MAX_FILE_BYTES + 1)
         sweep.parse(files["--sweep"], sweep_file.name)
     context = click.get_current_context()
-    return via.call(host, command_line(context), files, context.params.get("via")).code
+    name, *arguments = command_line(context)
+    if name == "run" and context.params.get("queue") is None and "queue" not in in_file:
+        arguments = _queue_flag() + arguments
+    return via.call(host, [name, *arguments], files, context.params.get("via")).code
+
+
+def _queue_flag() -> list[str]:
+    """Return the flag for this machine's default queue, if it has one, since the other host cannot see the setting."""
+    try:
+        config = _config.load()
+    except Unavailable:  # `--via` needs no client.yaml.
+        config = _config.ClientConfig(placers=(), token=None, ca=None, agents={})
+    queue, _ = config.default_queue() or (None, None)
+    return [f"--queue={queue}"] if queue else []
 
 
 def fetch_log(host: str) -> int:

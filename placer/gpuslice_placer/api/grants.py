@@ -11,6 +11,7 @@ from gpuslice_placer.api.grant_search import search_grants
 from gpuslice_placer.api.inputs import Fields, RawRequest, check_names, check_timeout, stop_result
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.names import NameResolver, made_by_attempt, own_live
+from gpuslice_placer.api.never_admitted import never_admitted
 from gpuslice_placer.api.paging import Parts
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.engine.engine import Engine
@@ -51,9 +52,16 @@ class GrantApi:
         """Return a grant that a use case has returned, in the shape that clients see."""
         return grant_view(self._writer.engine.state, grant)
 
-    async def view_with_forecast(self, grant: Grant) -> View:
-        """Return the same, and for a pending grant also its place in line and its expected start."""
-        (view,) = await self._live.with_forecast([self.view(grant)])
+    async def view_with_forecast(self, grant: Grant, caller: Caller | None = None) -> View:
+        """Return the same, and for a pending grant also its place in line and its expected start.
+
+        A caller who submitted the grant is also told if its queue could never admit it, and what they could ask for.
+        """
+        engine = self._writer.engine
+        view = self.view(grant)
+        if caller and caller.user in (grant.user, grant.submitted_by):
+            view["never_admitted"] = never_admitted(engine, grant, caller.queue_access(engine.config, grant.user))
+        (view,) = await self._live.with_forecast([view])
         return view
 
     async def views(self, grants: Iterable[Grant]) -> Parts:
@@ -215,7 +223,7 @@ class GrantApi:
     async def explain(self, caller: Caller, name: str) -> View:
         """Return a grant with an account of why it was placed where it is, or of why it has not started."""
         grant = await self.get(caller, name)
-        view = await self.view_with_forecast(grant)
+        view = await self.view_with_forecast(grant, caller)
         return {"grant": view} | await self._writer.searcher.ask(lambda engine: explanation(engine, grant))
 
     async def capacity(self, caller: Caller, request: RawRequest) -> View:
@@ -265,7 +273,7 @@ class GrantApi:
         check_names(request, self._writer.engine.lifecycle.id_prefix)
         user = caller.acting_as(request.user)
         self._writer.require_not_removed(user)
-        permitted = caller.permitted(request, self._writer.engine.config)
+        permitted = caller.permitted(request, self._writer.engine.config, user)
         return Submission(permitted, user, attempt, must_be_new, None if user == caller.user else caller.user)
 
     async def _submit(

@@ -25,6 +25,7 @@ from gpuslice_shared.release import (
     RELEASE,
     TAKES_AFTER,
     TAKES_GRACE,
+    TAKES_GROUPS,
     TAKES_HOST_OPTIONS,
     TAKES_MAX_RUNNING,
     TAKES_NOTIFY,
@@ -237,6 +238,7 @@ class HostApi:
         capabilities = [
             TAKES_AFTER,
             TAKES_GRACE,
+            TAKES_GROUPS,
             TAKES_HOST_OPTIONS,
             TAKES_MAX_RUNNING,
             TAKES_NOTIFY,

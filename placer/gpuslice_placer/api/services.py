@@ -11,6 +11,7 @@ from gpuslice_placer.api.paging import Parts
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import hosts, services
 from gpuslice_placer.engine.handlers.whatif import whatif
+from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.records import Service
 from gpuslice_placer.engine.serving.heartbeats import RunnerReport
 from gpuslice_placer.engine.serving.template import DEFAULT_PRIORITY
@@ -69,7 +70,10 @@ class ServiceApi:
                 caller.require_owner(old, config)
             if not config.serving.prometheus and any(metric.query for metric in spec.scaling.targets.values()):
                 raise BadInput("scaling: a query needs serving.prometheus in the placer's config")
-            replica = caller.permitted(_with_allowed_priority(spec.replica, caller), config)
+            replica = _with_allowed_priority(spec.replica, caller)
+            if old and old.user == user != caller.user:
+                replica = _in_owners_queue(replica, old, config)
+            replica = caller.permitted(replica, config, user)
             service = services.apply(engine, spec.model_copy(update={"replica": replica}), user)
             if service != old:
                 self._writer.audit(caller, "service apply", spec.name, f"revision {service.revision} for {user}")
@@ -95,6 +99,8 @@ class ServiceApi:
         def scale(engine: Engine) -> Service:
             old = services.named(engine, name)
             caller.require_owner(old, engine.config)
+            if change.replicas != 0:  # Someone who has left the queue's group may still stop their service.
+                caller.queue_access(engine.config, old.user).require(old.spec.replica.queue)
             services.scale(engine, name, change)
             fixed = engine.state.services[name].fixed
             if fixed != old.fixed:
@@ -158,6 +164,14 @@ class ServiceApi:
             return service_view(engine, engine.state.services.get(service.name, service))
 
         return await self._writer.apply_durably(apply)
+
+
+def _in_owners_queue(replica: Request, old: Service, config: SchedulerConfig) -> Request:
+    """Keep a service in the queue that its owner's groups chose, when an admin applies a spec that names none."""
+    queue = old.spec.replica.queue
+    if "queue" in replica.model_fields_set or not any(spec.has_members for _, spec in config.lineage(queue)):
+        return replica
+    return replica.model_copy(update={"queue": queue})
 
 
 def _with_allowed_priority(replica: Request, caller: Caller) -> Request:

@@ -10,6 +10,7 @@ from gpuslice_placer.api.inputs import Fields
 from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.permissions import Caller, StoredToken
 from gpuslice_placer.views.grants import View
+from gpuslice_placer.views.identity import identity_view
 from gpuslice_placer.writer.audit import PLACER
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base import tokens
@@ -96,6 +97,10 @@ class Tokens:
         for token in removed:
             revoked = token.model_copy(update={"revoked_at": self._writer.clock.now()})
             await self._store(PLACER, revoked, "token revoke")
+
+    async def whoami(self, caller: Caller, queue: str | None = None) -> View:
+        """Return who the caller is and what they may use. `queue` is their client's default, if it has one."""
+        return identity_view(caller, self._writer.engine.config, queue)
 
     async def list_all(self, caller: Caller) -> list[View]:
         """Return every token, without its hash. Those of the config come first, and then the oldest."""

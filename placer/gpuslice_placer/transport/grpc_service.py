@@ -132,7 +132,7 @@ class PlacerService:
     @_unary
     async def Get(self, message: pb.GrantRef, caller: Caller) -> pb.Grant:
         grant = await self._api.grants.get(caller, message.name)
-        return pb.Grant(**await self._api.grants.view_with_forecast(grant))
+        return pb.Grant(**await self._api.grants.view_with_forecast(grant, caller))
 
     async def _grant_list(self, grants: list[Grant]) -> bytes:
         return await encode(pb.ListResponse, self._api.grants.views(grants))
@@ -288,6 +288,10 @@ class PlacerService:
     @_unary
     async def GetInfo(self, message: pb.InfoRequest, caller: Caller) -> pb.Info:
         return pb.Info(**await self._api.hosts.info(caller))
+
+    @_unary
+    async def WhoAmI(self, message: pb.WhoAmIRequest, caller: Caller) -> pb.Identity:
+        return pb.Identity(**await self._api.tokens.whoami(caller, message.queue or None))
 
     @_unary
     async def CreateToken(self, message: pb.CreateTokenRequest, caller: Caller) -> pb.NewToken:

@@ -550,6 +550,7 @@ class Grant(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     RETRYING_FIELD_NUMBER: _builtins.int
     DEPENDENCIES_FIELD_NUMBER: _builtins.int
+    NEVER_ADMITTED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """It is empty in a dry run."""
     name: _builtins.str
@@ -588,6 +589,8 @@ class Grant(_message.Message):
     """How many attempts it may have after the first."""
     retrying: _builtins.bool
     """Its last attempt has gone wrong, and the next has yet to start."""
+    never_admitted: _builtins.str
+    """From Get and Explain, for its submitter: that its queue's present settings could never admit it, and what would work."""
     @_builtins.property
     def reason(self) -> Global___Reason: ...
     @_builtins.property
@@ -648,10 +651,11 @@ class Grant(_message.Message):
         retries: _builtins.int = ...,
         retrying: _builtins.bool = ...,
         dependencies: _abc.Iterable[Global___Dependency] | None = ...,
+        never_admitted: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_never_admitted", b"_never_admitted", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "never_admitted", b"never_admitted", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "dependencies", b"dependencies", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_never_admitted", b"_never_admitted", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "dependencies", b"dependencies", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "never_admitted", b"never_admitted", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpointed_at: _TypeAlias = _typing.Literal["checkpointed_at"]  # noqa: Y015
     _WhichOneofArgType__checkpointed_at: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at"]  # noqa: Y015
@@ -667,6 +671,8 @@ class Grant(_message.Message):
     _WhichOneofArgType__expected_start: _TypeAlias = _typing.Literal["_expected_start", b"_expected_start"]  # noqa: Y015
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__never_admitted: _TypeAlias = _typing.Literal["never_admitted"]  # noqa: Y015
+    _WhichOneofArgType__never_admitted: _TypeAlias = _typing.Literal["_never_admitted", b"_never_admitted"]  # noqa: Y015
     _WhichOneofReturnType__place_in_line: _TypeAlias = _typing.Literal["place_in_line"]  # noqa: Y015
     _WhichOneofArgType__place_in_line: _TypeAlias = _typing.Literal["_place_in_line", b"_place_in_line"]  # noqa: Y015
     _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
@@ -697,6 +703,8 @@ class Grant(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_start) -> _WhichOneofReturnType__expected_start | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_seconds) -> _WhichOneofReturnType__grace_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__never_admitted) -> _WhichOneofReturnType__never_admitted | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__place_in_line) -> _WhichOneofReturnType__place_in_line | None: ...
     @_typing.overload
@@ -3858,6 +3866,96 @@ class Info(_message.Message):
 Global___Info: _TypeAlias = Info  # noqa: Y015
 
 @_typing.final
+class WhoAmIRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: _builtins.int
+    queue: _builtins.str
+    """The queue that the client gives to requests that name none, if it does."""
+    def __init__(
+        self,
+        *,
+        queue: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_queue", b"_queue", "queue", b"queue"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue", b"_queue", "queue", b"queue"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__queue: _TypeAlias = _typing.Literal["queue"]  # noqa: Y015
+    _WhichOneofArgType__queue: _TypeAlias = _typing.Literal["_queue", b"_queue"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue) -> _WhichOneofReturnType__queue | None: ...
+
+Global___WhoAmIRequest: _TypeAlias = WhoAmIRequest  # noqa: Y015
+
+@_typing.final
+class Identity(_message.Message):
+    """Who the placer takes the caller for, and what they may use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    GROUPS_KNOWN_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    DEFAULT_QUEUE_FIELD_NUMBER: _builtins.int
+    QUEUE_PROBLEM_FIELD_NUMBER: _builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    role: _builtins.str
+    host: _builtins.str
+    """The host whose agent vouches for them. It is absent for a token."""
+    groups_known: _builtins.bool
+    """It is false for a voucher from an agent of release 0.3.0, which tells no groups."""
+    default_queue: _builtins.str
+    """Where a request that names no queue goes."""
+    queue_problem: _builtins.str
+    """Why such a request would be refused."""
+    max_priority: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The queues that they may use."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        role: _builtins.str = ...,
+        host: _builtins.str | None = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        groups_known: _builtins.bool = ...,
+        queues: _abc.Iterable[_builtins.str] | None = ...,
+        default_queue: _builtins.str | None = ...,
+        queue_problem: _builtins.str | None = ...,
+        max_priority: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "host", b"host", "max_priority", b"max_priority", "queue_problem", b"queue_problem"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "groups", b"groups", "groups_known", b"groups_known", "host", b"host", "max_priority", b"max_priority", "queue_problem", b"queue_problem", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__default_queue: _TypeAlias = _typing.Literal["default_queue"]  # noqa: Y015
+    _WhichOneofArgType__default_queue: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue"]  # noqa: Y015
+    _WhichOneofReturnType__host: _TypeAlias = _typing.Literal["host"]  # noqa: Y015
+    _WhichOneofArgType__host: _TypeAlias = _typing.Literal["_host", b"_host"]  # noqa: Y015
+    _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
+    _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
+    _WhichOneofReturnType__queue_problem: _TypeAlias = _typing.Literal["queue_problem"]  # noqa: Y015
+    _WhichOneofArgType__queue_problem: _TypeAlias = _typing.Literal["_queue_problem", b"_queue_problem"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_queue) -> _WhichOneofReturnType__default_queue | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host) -> _WhichOneofReturnType__host | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_priority) -> _WhichOneofReturnType__max_priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_problem) -> _WhichOneofReturnType__queue_problem | None: ...
+
+Global___Identity: _TypeAlias = Identity  # noqa: Y015
+
+@_typing.final
 class CreateTokenRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -3867,6 +3965,7 @@ class CreateTokenRequest(_message.Message):
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
     LIFETIME_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     role: _builtins.str
     """One of admin, scheduler, user (the default) or viewer."""
@@ -3878,6 +3977,10 @@ class CreateTokenRequest(_message.Message):
     def queues(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The queues that it may use, with their children. None means all."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """They stand for the user's Unix groups, which a queue may ask for."""
+
     def __init__(
         self,
         *,
@@ -3887,10 +3990,11 @@ class CreateTokenRequest(_message.Message):
         max_priority: _builtins.int | None = ...,
         lifetime: _builtins.str | None = ...,
         note: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime", "_max_priority", b"_max_priority", "_role", b"_role", "lifetime", b"lifetime", "max_priority", b"max_priority", "role", b"role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime", "_max_priority", b"_max_priority", "_role", b"_role", "lifetime", b"lifetime", "max_priority", b"max_priority", "note", b"note", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime", "_max_priority", b"_max_priority", "_role", b"_role", "groups", b"groups", "lifetime", b"lifetime", "max_priority", b"max_priority", "note", b"note", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lifetime: _TypeAlias = _typing.Literal["lifetime"]  # noqa: Y015
     _WhichOneofArgType__lifetime: _TypeAlias = _typing.Literal["_lifetime", b"_lifetime"]  # noqa: Y015
@@ -3947,6 +4051,7 @@ class Token(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     REVOKED_AT_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     user: _builtins.str
     role: _builtins.str
@@ -3958,6 +4063,10 @@ class Token(_message.Message):
     revoked_at: _builtins.float
     @_builtins.property
     def queues(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """They stand for the user's Unix groups."""
+
     def __init__(
         self,
         *,
@@ -3970,10 +4079,11 @@ class Token(_message.Message):
         created_at: _builtins.float | None = ...,
         expires_at: _builtins.float | None = ...,
         revoked_at: _builtins.float | None = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_created_at", b"_created_at", "_expires_at", b"_expires_at", "_max_priority", b"_max_priority", "_revoked_at", b"_revoked_at", "created_at", b"created_at", "expires_at", b"expires_at", "max_priority", b"max_priority", "revoked_at", b"revoked_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_created_at", b"_created_at", "_expires_at", b"_expires_at", "_max_priority", b"_max_priority", "_revoked_at", b"_revoked_at", "created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "max_priority", b"max_priority", "note", b"note", "queues", b"queues", "revoked_at", b"revoked_at", "role", b"role", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_created_at", b"_created_at", "_expires_at", b"_expires_at", "_max_priority", b"_max_priority", "_revoked_at", b"_revoked_at", "created_at", b"created_at", "expires_at", b"expires_at", "groups", b"groups", "id", b"id", "max_priority", b"max_priority", "note", b"note", "queues", b"queues", "revoked_at", b"revoked_at", "role", b"role", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__created_at: _TypeAlias = _typing.Literal["created_at"]  # noqa: Y015
     _WhichOneofArgType__created_at: _TypeAlias = _typing.Literal["_created_at", b"_created_at"]  # noqa: Y015

@@ -216,6 +216,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.InfoRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Info.FromString,
                 _registered_method=True)
+        self.WhoAmI = channel.unary_unary(
+                '/gpuslice.v1.Placer/WhoAmI',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.WhoAmIRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Identity.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/gpuslice.v1.Placer/CreateToken',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateTokenRequest.SerializeToString,
@@ -564,6 +569,13 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WhoAmI(self, request, context):
+        """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """Creates a token. Its secret is returned only this once, and only a hash is kept. Admins only.
         """
@@ -867,6 +879,11 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.GetInfo,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.InfoRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Info.SerializeToString,
+            ),
+            'WhoAmI': grpc.unary_unary_rpc_method_handler(
+                    servicer.WhoAmI,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.WhoAmIRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Identity.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -1911,6 +1928,33 @@ class Placer:
             '/gpuslice.v1.Placer/GetInfo',
             gpuslice__shared_dot_v1_dot_placer__pb2.InfoRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Info.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WhoAmI(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/WhoAmI',
+            gpuslice__shared_dot_v1_dot_placer__pb2.WhoAmIRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Identity.FromString,
             options,
             channel_credentials,
             insecure,

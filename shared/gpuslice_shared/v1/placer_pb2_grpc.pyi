@@ -114,6 +114,8 @@ class PlacerStub:
     """Gives GPUs of one host exactly these MIG instances. All positions are solved before any card changes. Admins only."""
     GetInfo: _grpc.UnaryUnaryMultiCallable[_placer_pb2.InfoRequest, _placer_pb2.Info]
     """Returns the placer's version and time, and who it takes the caller for."""
+    WhoAmI: _grpc.UnaryUnaryMultiCallable[_placer_pb2.WhoAmIRequest, _placer_pb2.Identity]
+    """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_placer_pb2.CreateTokenRequest, _placer_pb2.NewToken]
     """Creates a token. Its secret is returned only this once, and only a hash is kept. Admins only."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListTokensRequest, _placer_pb2.TokenList]
@@ -237,6 +239,8 @@ class PlacerAsyncStub(PlacerStub):
     """Gives GPUs of one host exactly these MIG instances. All positions are solved before any card changes. Admins only."""
     GetInfo: _aio.UnaryUnaryMultiCallable[_placer_pb2.InfoRequest, _placer_pb2.Info]  # type: ignore[assignment]
     """Returns the placer's version and time, and who it takes the caller for."""
+    WhoAmI: _aio.UnaryUnaryMultiCallable[_placer_pb2.WhoAmIRequest, _placer_pb2.Identity]  # type: ignore[assignment]
+    """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_placer_pb2.CreateTokenRequest, _placer_pb2.NewToken]  # type: ignore[assignment]
     """Creates a token. Its secret is returned only this once, and only a hash is kept. Admins only."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListTokensRequest, _placer_pb2.TokenList]  # type: ignore[assignment]
@@ -567,6 +571,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Info, _abc.Awaitable[_placer_pb2.Info]]:
         """Returns the placer's version and time, and who it takes the caller for."""
+
+    @_abc_1.abstractmethod
+    def WhoAmI(
+        self,
+        request: _placer_pb2.WhoAmIRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Identity, _abc.Awaitable[_placer_pb2.Identity]]:
+        """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none."""
 
     @_abc_1.abstractmethod
     def CreateToken(

@@ -13,8 +13,14 @@ from gpuslice_sim.replay.workloads import ReplayRequest
 
 # For each op, the key that it requires, if any, and the keys that it may have besides `op` and `at`.
 _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
-    "acquire": ("requests", ("dry_run",)),
-    "capacity": ("request", ()),
+    "acquire": (
+        "requests",
+        (
+            "groups",
+            "dry_run",
+        ),
+    ),
+    "capacity": ("request", ("groups",)),
     "release": ("name", ("member", "exit_code")),
     "renew": ("name", ()),
     "checkpointed": ("name", ()),
@@ -26,7 +32,7 @@ _OPS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "host_cordon": ("host", ("gpu", "note")),
     "host_drain": ("host", ("force", "by", "note")),
     "host_resume": ("host", ("gpu",)),
-    "service_apply": ("spec", ("startup",)),
+    "service_apply": ("spec", ("startup", "groups")),
     "service_scale": ("service", ("rate", "metrics", "replicas", "auto")),
     "service_delete": ("service", ()),
     "whatif": ("lose", ()),
@@ -46,6 +52,7 @@ class Event(InputModel):
     at: Annotated[float, Field(ge=0, le=10**12)] | None = None  # In seconds on the virtual clock.
     requests: Annotated[tuple[ReplayRequest, ...], Field(max_length=MAX_BATCH)] | None = None
     request: Request | None = None
+    groups: Many[Name] | None = None  # The Unix groups of the requests' users. None means that they are unknown.
     name: Name | None = None  # The name of a grant or, with `max_running`, of a sweep.
     host: Name | None = None
     gpu: int | Name | None = None  # An index or a UUID.

@@ -35,6 +35,7 @@ from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay import memory_use
 from gpuslice_sim.replay.events import Event
 from gpuslice_sim.replay.history import History
+from gpuslice_sim.replay.membership import with_queues
 from gpuslice_sim.replay.offline_fleet import GrantChanges, OfflineFleet, merge_change
 from gpuslice_sim.replay.reader import lines_with_progress, polled_lines
 from gpuslice_sim.replay.summary import Summary
@@ -79,6 +80,7 @@ class Replay:
         Without `explain`, the reasons of pending grants are not brought up to date, which saves time.
         """
         engine = self.engine
+        event = with_queues(event, engine.config, self._user)
         if own := self._own_among_namesakes(event.name or ""):
             event = event.model_copy(update={"name": own.id})
         submissions = [Submission(request.plain(), request.user or self._user) for request in event.requests or ()]

@@ -122,6 +122,7 @@ CASES = [
     ("ManageHost", ADMINS, lambda api, who: api.hosts.manage(who, "n", "CORDON", force=False)),
     ("ResetGpu", ADMINS, lambda api, who: absent(api.hosts.reset_gpu(who, "gone", "0", None))),
     ("TestNotify", ADMINS, lambda api, who: unconfigured(api.notify.test(who, None))),
+    ("WhoAmI", EVERYONE, lambda api, who: api.tokens.whoami(who)),
     ("GetInfo", EVERYONE, lambda api, who: api.hosts.info(who)),
     ("CreateToken", ADMINS, lambda api, who: api.tokens.create(who, {"user": "bob", "lifetime": "1d"})),
     ("ListTokens", ADMINS, lambda api, who: api.tokens.list_all(who)),
