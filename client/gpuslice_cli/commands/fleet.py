@@ -23,9 +23,13 @@ _STATE_AFTER = {"cordon": "cordoned", "drain": "cordoned and empty", "resume": "
 
 
 @click.command()
+@click.option("--fleet", is_flag=True, help="Print the hosts, queues and bookings as a fleet file for `replay`.")
 @options.as_json
-def status(as_json: bool) -> None:
+def status(fleet: bool, as_json: bool) -> None:
     """Show the hosts, their GPUs, the live grants and the bookings."""
+    if fleet:
+        _print_fleet_file(as_json=as_json)
+        return
     with Client() as client:
         snapshot = client.status()
         sweeps = [] if as_json else sweeps_of(client, snapshot.grants)
@@ -36,6 +40,15 @@ def status(as_json: bool) -> None:
         draw_grants(snapshot.grants, sweeps)
         if snapshot.bookings:
             draw_bookings(snapshot.bookings)
+
+
+def _print_fleet_file(*, as_json: bool) -> None:
+    with Client() as client:
+        content = client.export_fleet()
+    if as_json:
+        print_json(content)
+    else:
+        click.echo(as_yaml(content, compact=True), nl=False)
 
 
 @click.command()

@@ -52,6 +52,7 @@ def parse_time(_context: object, _parameter: object, text: str | None) -> float 
 )
 @click.option("--waste", is_flag=True, help="Name idle and oversized grants, and what would do.  [default period: 7d]")
 @click.option("--noisy", is_flag=True, help="Name who takes more of a shared GPU than their share, now.")
+@click.option("--events", is_flag=True, help="Print the history as events for `gpuslice replay`.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @options.as_json
 def report(
@@ -62,10 +63,17 @@ def report(
     by: list[str] | None,
     waste: bool,
     noisy: bool,
+    events: bool,
     as_csv: bool,
     as_json: bool,
 ) -> None:
     """Report GPU-hours, cost, waits and preemptions by queue and user; or what is wasted."""
+    if events:
+        if any([month, queue, by, waste, noisy, as_csv, as_json]):
+            raise BadInput("--events prints JSON Lines, and goes only with --since and --until")
+        with Client() as client:
+            click.echo("\n".join(client.export_events(since=since, until=until).events))
+        return
     if as_csv and as_json:
         raise BadInput("give --csv or --json, not both")
     if sum([bool(by), waste, noisy]) > 1:

@@ -1,4 +1,4 @@
-"""The commands for services: the `service` group, and `whatif`."""
+"""The commands for services: the `service` group, and the answer of `whatif --lose`."""
 
 import signal
 import time
@@ -194,18 +194,8 @@ def run_replicas(name: str, hosts: list[str] | None, indices: bool) -> None:
         Runner(client, name, agents, indices=indices).serve()
 
 
-@click.command()
-@click.option(
-    "--lose",
-    multiple=True,
-    required=True,
-    callback=options.items,
-    metavar="LABEL[=VALUE]",
-    help="Such as host=dgx-1 or rack=r1; several are lost together. With host or rack alone, each in turn.",
-)
-@options.as_json
-def whatif(lose: list[str], as_json: bool) -> None:
-    """Tell which services would fall below their need, and whether replacements would fit. Changes nothing."""
+def print_losses(lose: list[str], *, as_json: bool) -> None:
+    """Print which services would fall below their need without those hosts, and whether replacements would fit."""
     with Client() as client:
         losses = client.whatif(*lose)
     if as_json:

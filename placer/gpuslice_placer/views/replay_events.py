@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, SchedulerConfig
 from gpuslice_placer.engine.model.dependencies import AFTER
-from gpuslice_placer.engine.model.records import OUTSIDE, SLURM, Grant, Run
+from gpuslice_placer.engine.model.records import HOURS_ONLY, Grant, Run
 from gpuslice_placer.engine.model.sweep import SweepKey, sweep_key
 from gpuslice_placer.views.grants import View
 from gpuslice_shared.base.sweeps import NAME_TAG
@@ -58,10 +58,11 @@ class EventExport:
 
     def add_run(self, run: Run) -> None:
         """Take a run that has ended in the period or since, or that goes on."""
-        if run.outcome in (OUTSIDE, SLURM):
+        if run.outcome in HOURS_ONLY:
             return
         runs = self._runs[run.user, run.name]
-        runs.insert(bisect_right(runs, run.started_at, key=_START), run)
+        # Some of its intervals may be in interim runs. Without any, a report counts all of its `gpu_seconds`.
+        runs.insert(bisect_right(runs, run.started_at, key=_START), run._replace(intervals=()))
         if run.outcome == "released":
             self._finished[run.queue].append(_length(run))
 
@@ -80,8 +81,8 @@ class EventExport:
 
     @property
     def since(self) -> float:
-        """The period's beginning. If none was given, it is the first submission."""
-        return self._since or min((job.at for job in self._jobs), default=self._until)
+        """The period's beginning, or the first submission if that is later, since the history may be shorter."""
+        return max(self._since, min((job.at for job in self._jobs), default=self._since))
 
     def events(self) -> Iterator[View]:
         """Yield the events in the order of their times. The last one lets the clock run to the end of the period."""

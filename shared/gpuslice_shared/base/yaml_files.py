@@ -136,11 +136,13 @@ def _likely_fix(problem: str) -> str:
     return next((f"; {fix}" for words, fix in fixes.items() if words in problem), "")
 
 
-def as_yaml(content: object) -> str:
-    """Return the content as YAML text, without wrapping long lines."""
+def as_yaml(content: object, *, compact: bool = False) -> str:
+    """Return the content as YAML text, without wrapping long lines. `compact` puts innermost collections on one."""
     text = io.StringIO()
     yaml = YAML()
     yaml.width = 2**16
+    if compact:
+        yaml.default_flow_style = None
     yaml.dump(content, text)
     return text.getvalue()
 

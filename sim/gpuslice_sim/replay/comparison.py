@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE
-from gpuslice_placer.engine.model.records import Run
+from gpuslice_placer.engine.model.records import HOURS_ONLY, Run
 from gpuslice_placer.views.accounting import UsageReport
 from gpuslice_shared.base.errors import Error
 from gpuslice_sim.fleet import Fleet
@@ -65,7 +65,8 @@ def outcome_of(
         replay.learn()
         on_event()
 
-    runs += replay.engine.lifecycle.runs()
+    # Only work counts as use, as in the exported history. Booked hours that nobody used do not.
+    runs = [run for run in runs if run.outcome not in HOURS_ONLY] + replay.engine.lifecycle.runs()
     starts = {run.name: run.started_at for run in sorted(runs, key=lambda run: -run.started_at)}
     not_started = Counter(queue for name, queue in queue_of.items() if name not in starts)
     report = UsageReport(runs, ["queue"], since, until)
