@@ -12,7 +12,7 @@ from gpuslice_placer.engine.handlers import bookings
 from gpuslice_placer.engine.model.booking import Booking, Occurrence, booking_of
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.permissions import Caller
-from gpuslice_placer.views.bookings import booking_view
+from gpuslice_placer.views.bookings import booking_view, in_the_way_view
 from gpuslice_placer.views.grants import View
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_placer.writer.writer import Writer
@@ -105,7 +105,6 @@ def _for_caller(spec: BookingSpec, caller: Caller, config: SchedulerConfig) -> B
     queue = spec.queue or access.choose()
     config.require_queue(queue)
     access.require(queue)
-    caller.require_admin()
     if caller.host and set(spec.hosts) - {caller.host}:
         raise Denied(f"hosts: the agent vouches for you on {caller.host} only; others need your own token")
     hosts = (caller.host,) if caller.host else spec.hosts
@@ -147,7 +146,8 @@ def _select(records: list[Booking], query: _Query, now: float) -> Steps[list[tup
 
 def _detailed_view(engine: Engine, booking: Booking) -> View:
     since = engine.now if booking.ends_at > engine.now else booking.ends_at - 1  # One that is over shows its last.
-    return booking_view(engine.state, booking, engine.now, islice(booking.occurrences(since), _SHOWN_OCCURRENCES))
+    view = booking_view(engine.state, booking, engine.now, islice(booking.occurrences(since), _SHOWN_OCCURRENCES))
+    return view | {"in_the_way": [in_the_way_view(grant, engine.now) for grant in engine.rooms.in_the_way(booking)]}
 
 
 def _summary(booking: Booking) -> str:

@@ -1,9 +1,11 @@
 """Bookings as callers see them."""
 
 from collections.abc import Iterable, Iterator
+from math import inf
 
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.booking import Booking, Occurrence
+from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.views.grants import View
 
 
@@ -32,6 +34,18 @@ def booking_view(state: State, booking: Booking, now: float, occurrences: Iterab
         "configured": booking.configured,
         "problem": booking.room.problem if booking.room and upcoming else None,
         "occurrences": [_occurrence_view(state, booking, each, now) for each in occurrences],
+    }
+
+
+def in_the_way_view(grant: Grant, now: float) -> View:
+    """Return the message `WorkInTheWay`."""
+    ends_at = grant.ends_at(now)
+    return {
+        "id": grant.id,
+        "name": grant.name,
+        "user": grant.user,
+        "hosts": sorted({slot.host for slot in grant.slots if slot.running}),
+        "ends_at": ends_at if ends_at < inf else None,
     }
 
 

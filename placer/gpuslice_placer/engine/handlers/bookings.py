@@ -45,8 +45,7 @@ def create(engine: Engine, booking: Booking, *, by_admin: bool = True) -> Bookin
         raise Blocked(f"the cluster has {MAX_BOOKINGS:,} bookings, which is the limit; one that repeats counts once")
     if not by_admin and sum(other.created_by == booking.created_by for other in current) >= MAX_PER_USER:
         raise Blocked(f"{booking.created_by} has made {MAX_PER_USER} bookings, which is the limit for one user")
-    engine.state.put_booking(booking.name, booking)
-    return booking
+    return engine.rooms.admit(booking, self_service=not by_admin)
 
 
 def delete(engine: Engine, name: str) -> Booking:
@@ -102,6 +101,7 @@ def _from_config(spec: BookingSpec, old: Booking | None, now: float, zone: str) 
     if old is None or not is_edit or BookingSpec.model_validate_json(old.spec).from_ != spec.from_:
         return booking_of(spec, now, zone)
     new = booking_of(spec.model_copy(update={"from_": f"{old.starts_at:f}"}), now, zone)
+    new = replace(new, room=old.room and replace(old.room, outdated=True))  # It keeps the GPUs that still suit it.
     return replace(
         new, starts_at=old.starts_at, wall_start=old.wall_start, created_at=old.created_at, spec=spec.canonical
     )

@@ -59,6 +59,7 @@ class QueueSpec(Bounds):
     default_time_limit: Duration | None = None
     max_time_limit: Duration | None = None
     max_grace: DurationOrZero | None = None
+    max_booking: Annotated[float, Field(ge=0, le=10**9, allow_inf_nan=False)] | None = None  # GPU-hours for each user.
     separate: bool = False
     release_idle_after: DurationOrZero | None = None
 

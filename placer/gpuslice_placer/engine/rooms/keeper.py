@@ -1,0 +1,182 @@
+"""Keeps every booking's room up to date, admits new bookings, and tells owners of those that cannot be kept."""
+
+from math import inf
+
+from gpuslice_placer.engine.model.booked_room import Room
+from gpuslice_placer.engine.model.booking import Booking
+from gpuslice_placer.engine.model.records import Grant, replace
+from gpuslice_placer.engine.rooms import allowance, problems
+from gpuslice_placer.engine.rooms.allocation import Allocation
+from gpuslice_placer.engine.rooms.fleet import BookableFleet, is_unheard
+from gpuslice_placer.engine.rooms.overlaps import WINDOW_STEP_S
+from gpuslice_placer.engine.rooms.running_work import RunningWork
+from gpuslice_placer.engine.scheduler.scheduler import Scheduler
+from gpuslice_shared.base.errors import Blocked
+
+# Hosts get so long to report after the placer's start, and to join a fleet whose config has just brought a booking.
+_AWAIT_HOSTS_S = 30.0
+_REVIEW_EVERY_S = 10.0  # While work starts and ends, rooms are checked for work in the way at most this often.
+# A problem that returns within this time is the same one, so a flapping host is one message.
+_MENDED_AFTER_S = 600.0
+
+
+class RoomKeeper:
+    """Changes bookings' rooms when the bookings or the fleet change. All that it must remember is in their records."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._state = scheduler.state
+        self._clock = scheduler.clock
+        self._timers = scheduler.lifecycle.timers
+        self._fleet = BookableFleet(self._state)
+        self.frozen = False  # Set on a shadow engine, which takes the rooms as the live one has them.
+        self.wake_at = inf  # The next time at which `reconcile` has something to do.
+        # The next start or end of an occurrence. It sets no timer, or repeats would keep a replay going for ever.
+        self._next_boundary = inf
+        self._awaits_hosts = True
+        self._bookings_version = 0  # That of the state at the end of the last pass.
+        self._fleet_changed = False  # Since the last pass.
+        self._reviewed = (-inf, -1)  # The time and `State.version` of the last pass.
+        self._window = -1.0  # The window of `overlaps` in which the rooms were last checked for conflicts.
+
+    def reconcile(self) -> None:
+        """Give new bookings a room, and move those that need it."""
+        state, now = self._state, self._clock.now
+        if self.frozen or not state.bookings:
+            self.wake_at = inf
+            return
+        self._sync_fleet()
+        changed = self._fleet_changed or state.bookings_version != self._bookings_version
+        changed |= now >= min(self.wake_at, self._next_boundary)
+        reviewed_at, reviewed_version = self._reviewed
+        if not changed and (state.version == reviewed_version or now < reviewed_at + _REVIEW_EVERY_S):
+            return
+
+        allocation = Allocation(state, self._scheduler.config, self._fleet, now)
+        for booking in allocation.bookings.values():
+            if booking.room is None or booking.room.outdated:
+                allocation.assign(booking)
+        if not self._awaits_hosts:
+            self._move_rooms(allocation, retry=changed)
+        self._store(allocation, reword=changed)
+        self._fleet_changed = False
+        self._bookings_version = state.bookings_version
+        self._reviewed = now, state.version
+        self.wake_at = self._next_wake(allocation)
+        boundaries = (each.starts_at if each.starts_at > now else each.ends_at for each in allocation.next.values())
+        self._next_boundary = min(boundaries, default=inf)
+
+    def admit(self, booking: Booking, *, self_service: bool = False) -> Booking:
+        """Store a new booking that is not over, move others to make it fit, and return its record.
+
+        It is refused, with nothing changed, if it clashes with another or the fleet lacks its hardware. One whose GPUs
+        are merely out of service is stored with that problem. `self_service` holds it to what a user may book.
+        """
+        self.reconcile()
+        self._sync_fleet()
+        config, now = self._scheduler.config, self._clock.now
+        booking = replace(booking, room=None)
+        allocation = Allocation(self._state, config, self._fleet, now, booking)
+        if self_service:
+            allowance.check_hours(config, allocation, booking, now)
+        if lack := problems.lack_of_hardware(self._state, self._fleet, booking):
+            raise Blocked(f"{booking.name} cannot be booked: {lack}")
+
+        before = {name: allocation.shortfall(other) for name, other in allocation.bookings.items()}
+        allocation.assign(booking)
+        if allocation.shortfall(booking).missing:
+            raise Blocked(f"{booking.name} cannot be booked: {problems.clash(allocation, booking, now)}")
+        for name, other in allocation.bookings.items():
+            if other is not booking and allocation.shortfall(other) > before[name]:  # Only maintenance can do that.
+                lack = problems.lack_of_room(allocation, self._fleet, other, now)
+                raise Blocked(
+                    f"{booking.name} cannot be booked: it clashes with the booking {name}, which could not be kept "
+                    f"({lack}); choose another time, or delete {name} first"
+                )
+        if self_service:
+            allowance.check_quota(config, self._fleet, allocation, booking, now)
+        self._store(allocation, reword=False)
+        return self._state.bookings[booking.name]
+
+    def in_the_way(self, booking: Booking) -> list[Grant]:
+        """Return the running grants that are not preemptible, and may still be on the booking's GPUs at its start."""
+        return RunningWork(self._state, self._scheduler.config, booking, self._clock.now).in_the_way()
+
+    def _sync_fleet(self) -> None:
+        """Read the fleet. Every host is down when the placer starts, so rooms stay put until they report."""
+        if self._awaits_hosts:
+            since = self._timers.connected_time(self._clock.now) - _AWAIT_HOSTS_S
+            hosts = self._state.hosts.values()
+            self._awaits_hosts = any(is_unheard(host) and host.heard_at > since for host in hosts)
+            self._awaits_hosts |= self._timers.clock_in_doubt
+        self._fleet_changed |= self._fleet.sync(self._scheduler.config, trusts_unheard=self._awaits_hosts)
+
+    def _move_rooms(self, allocation: Allocation, *, retry: bool) -> None:
+        """Move the rooms that must or should move. `retry` says that those which lack GPUs may now find some."""
+        window = self._clock.now // WINDOW_STEP_S
+        if window != self._window:  # Overlaps have come into view that no room has allowed for.
+            self._window = window
+            for booking in reversed(allocation.bookings.values()):
+                if allocation.in_conflict(booking):
+                    allocation.assign(booking)
+        for booking in allocation.bookings.values() if retry else ():
+            allocation.mend(booking)
+        for booking in sorted(allocation.bookings.values(), key=lambda each: allocation.next[each.name].starts_at):
+            allocation.improve(booking)
+
+    def _store(self, allocation: Allocation, *, reword: bool) -> None:
+        """Store the rooms that have changed. With `reword`, the problems of the others are brought up to date too."""
+        for name, booking in allocation.bookings.items():
+            room = allocation.rooms[name]
+            if room is booking.room and (self._awaits_hosts or not reword):
+                continue
+            clause = problems.lack_of_hardware(self._state, self._fleet, booking)
+            clause = clause or problems.lack_of_room(allocation, self._fleet, booking, self._clock.now)
+            out_of_service = tuple(sorted(gpu.uuid for gpu in room.all_gpus & self._fleet.out_of_service))
+            problem = f"{clause[0].upper()}{clause[1:]}." if clause else None
+            room = self._tell_owner(booking, Room(room.usual, room.exceptions, out_of_service, problem))
+            if room != booking.room:
+                self._state.put_booking(name, replace(booking, room=room))
+
+    def _tell_owner(self, booking: Booking, room: Room) -> Room:
+        """Send the message that the booking's new room calls for, if any, and return the room with a note of that."""
+        now, old = self._clock.now, booking.room
+        told = old is not None and old.told
+        if room.problem:
+            was_kept = old is not None and old.problem is None
+            if not told and (was_kept or not booking.configured or now >= booking.created_at + _AWAIT_HOSTS_S):
+                self._notify(booking, "A booking cannot be kept", f"cannot be kept. {room.problem}")
+                told = True
+            return replace(room, told=told)
+        if old is None or not told:
+            return room
+        mended_at = now if old.mended_at is None else old.mended_at
+        if now < mended_at + _MENDED_AFTER_S:
+            return replace(room, told=True, mended_at=mended_at)
+        self._notify(booking, "A booking can be kept again", "has all its GPUs again.")
+        return room
+
+    def _notify(self, booking: Booking, subject: str, predicate: str) -> None:
+        """Tell a booking's user, or else its creator and the users that its queue names.
+
+        If nobody is known, the message goes to the destinations that are not for one user.
+        """
+        queue = self._scheduler.config.queues.get(booking.queue or "")
+        users = [booking.user] if booking.user else [booking.created_by, *((queue and queue.users) or ())]
+        body = f"The booking {booking.name} {predicate} See `gpuslice booking show {booking.name}`."
+        for user in dict.fromkeys(filter(None, users)) or [""]:
+            self._state.notify_user(user, self._clock.now, subject, body)
+
+    def _next_wake(self, allocation: Allocation) -> float:
+        """Return when the hosts have had their time to report, or a message to an owner is due."""
+        now = self._clock.now
+        times = [now + _AWAIT_HOSTS_S] if self._awaits_hosts else []
+        for name in allocation.bookings:
+            booking = self._state.bookings[name]
+            room = booking.room
+            assert room
+            if room.problem and not room.told:
+                times.append(booking.created_at + _AWAIT_HOSTS_S)
+            if room.mended_at is not None:
+                times.append(room.mended_at + _MENDED_AFTER_S)
+        return min((at for at in times if at > now), default=inf)
