@@ -57,6 +57,8 @@ class BookingApi:
             if is_admin and spec.queue:
                 caller.queue_access(engine.config).require(spec.queue)
             booking = bookings.repeated(engine, spec, caller.user)
+            for user in filter(None, (caller.user, spec.user)):
+                self._writer.require_not_removed(user)
             if booking is None:
                 booking = booking_of(spec, engine.now, local_zone(), caller.user)
                 booking = bookings.create(engine, booking, by_admin=is_admin)

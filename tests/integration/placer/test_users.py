@@ -116,6 +116,7 @@ async def test_nobody_can_act_for_a_removed_user(location):
             api.grants.acquire_batch(SCHEDULER, [waiting("a")], count=1),
             api.bulk.acquire(SCHEDULER, [waiting("a")], count=1, attempt="a"),
             api.services.apply(ROOT, {"name": "chat", "replica": {"user": "ann"}}),
+            api.bookings.create(ROOT, {"name": "paper", "user": "ann", "gpus": 1, "from": "tue 14:00", "for": "1h"}),
             api.tokens.create(ROOT, {"user": "ann"}),
         ):
             with pytest.raises(Denied, match="ann has been removed"):
