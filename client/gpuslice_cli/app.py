@@ -54,6 +54,7 @@ _MODULES = {
     "gpuslice_admin.commands.database": ("db",),
     "gpuslice_cli.commands.tokens": ("token", "audit"),
     "gpuslice_cli.commands.users": ("user",),
+    "gpuslice_cli.commands.whoami": ("whoami",),
     "gpuslice_cli.commands.notify": ("notify",),
     "gpuslice_cli.commands.shell": ("schema", "completion"),
 }
@@ -64,12 +65,13 @@ _WITH_PROGRESS = (
     *("acquire", "show", "explain", "renew", "update", "release", "list", "logs", "wait", "cancel"),
     *("status", "capacity", "partition", "host", "queues", "defrag", "report", "whatif", "plan", "token", "audit"),
     "notify",
+    "whoami",
     "booking",
 )
 # These commands read no file and need no terminal, so another host can run them for a user who has no placer.
 _WORK_OVER_SSH = (
     *("show", "explain", "renew", "update", "release", "list", "watch", "wait", "cancel"),
-    *("status", "queues", "report"),
+    *("status", "queues", "whoami", "report"),
 )
 # Commands of other programs that people type out of habit, and ours for the same job.
 _SYNONYMS = {"ps": "list", "ls": "list", "kill": "cancel", "stop": "cancel", "submit": "run"}

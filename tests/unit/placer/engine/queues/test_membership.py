@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.permissions import Caller, Permits
 from gpuslice_shared.base.errors import Denied
@@ -75,3 +76,11 @@ def test_a_scheduler_has_its_users_names_and_its_own_groups():
     assert queue_for("slurm", role="scheduler", owner="sue") == queue_for(role="admin", owner="sue") == "speech"
     assert "ann may not use speech" in queue_for("sue", role="scheduler", owner="ann", queue="speech")
     assert queue_for("slurm", ["lab"], role="scheduler", owner="ann") == "lab"
+
+
+@pytest.mark.parametrize(("default", "warns"), [({}, True), ({"limit": 1}, False), ({"users": []}, False)])
+def test_the_placer_warns_if_any_local_user_can_borrow_the_whole_fleet(default, warns):
+    tokens = [{"sha256": "0" * 64, "user": "root"}]
+    settings = {"broker": {"address": "127.0.0.1:1883"}, "tokens": tokens, "local_users": {}}
+    config = PlacerConfig.parse(settings | {"queues": QUEUES | {"default": default}})
+    assert any("may borrow every free GPU" in warning for warning in config.warnings()) == warns
