@@ -44,6 +44,9 @@ class Store:
         }
         self._world.seen["repaired row"] += bool(rows)
 
+    def booking_meters(self):
+        return {}
+
     def price_lists(self):
         return []
 

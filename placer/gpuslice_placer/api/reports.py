@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 from gpuslice_placer.api.inputs import list_limit
 from gpuslice_placer.api.paging import Parts, page_of_audit_log
-from gpuslice_placer.engine.model.records import Grant, Run
+from gpuslice_placer.engine.model.records import HOURS_ONLY, Grant, Run
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.history import NEWEST_GRANT, EndedFilter
 from gpuslice_placer.views import holdings, waste
@@ -61,7 +61,8 @@ class ReportApi:
 
         `queue` keeps only that queue and those below it. `month` gives the period, in the placer's time zone.
         """
-        live, now = await self._writer.apply_durably(lambda engine: (engine.open_runs(), engine.now))
+        meters = self._writer.booking_meters
+        live, now = await self._writer.apply_durably(lambda engine: (engine.open_runs() + meters.runs(), engine.now))
         by = [key.lower() for key in by]
         for key in by:
             if key not in KEYS:
@@ -76,12 +77,14 @@ class ReportApi:
         live = [run for run in live if queues is None or run.queue in queues]
         report = UsageReport(live, by, since, until, self._writer.price_history.stored)
         pacer = self._writer.pacer
+        # A meter may store its run with an end that is not after `now`, while the report is being made.
+        metered = {_identity(run) for run in live if run.outcome in HOURS_ONLY}
 
         async def parts() -> Parts:
             # The store is read only up to `now`, since a run that has ended after that is among the live ones.
             async with aclosing(self._writer.reader.runs(since, now, report.keys, queues)) as batches:
                 async for runs in batches:
-                    async for row in pacer.paced(report.add(runs)):
+                    async for row in pacer.paced(report.add(run for run in runs if _identity(run) not in metered)):
                         yield {"rows": [row]}
             async for row in pacer.paced(report.finish()):
                 yield {"rows": [row]}
@@ -136,6 +139,10 @@ class ReportApi:
                 yield {"grants": [row]}
 
         return parts()
+
+
+def _identity(run: Run) -> tuple[object, ...]:
+    return run.outcome, run.user, run.name, run.started_at, *(interval.model for interval in run.intervals)
 
 
 def _month(text: str, now: float) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The rows of the tables `runs` and `price_lists`, which reports are made from."""
+"""The rows of the tables `runs`, `price_lists` and `booking_meters`, which reports are made from."""
 
 import json
 import logging
@@ -9,23 +9,41 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import ConfigDict, TypeAdapter
 
+from gpuslice_placer.engine.cluster.state import Changes
+from gpuslice_placer.engine.model.booking_meter import BookingMeter
 from gpuslice_placer.engine.model.gpu_hour_prices import PriceList
 from gpuslice_placer.engine.model.records import Interval, Run
-from gpuslice_placer.store.schema import price_lists, runs
+from gpuslice_placer.store.schema import booking_meters, price_lists, runs
 
 log = logging.getLogger(__name__)
 _FINITE = ConfigDict(allow_inf_nan=False)
 _INTERVALS = TypeAdapter(tuple[tuple[str, float, float, float], ...], config=_FINITE)
 _PRICES = TypeAdapter(tuple[tuple[str, float], ...], config=_FINITE)
+_METER = TypeAdapter(BookingMeter)
 _INSERT_RUN = runs.insert()
 
 
-def insert(db: sa.Connection, new_runs: Sequence[Run], new_lists: Sequence[PriceList]) -> None:
-    """Append runs and price lists."""
-    if new_runs:
-        db.execute(_INSERT_RUN, [run._asdict() | {"intervals": json.dumps(run.intervals)} for run in new_runs])
-    if new_lists:
-        db.execute(price_lists.insert(), [{"since": since, "prices": json.dumps(each)} for since, each in new_lists])
+def write(db: sa.Connection, changes: Changes) -> None:
+    """Store the runs, price lists and booking meters of a commit."""
+    if changes.runs:
+        db.execute(_INSERT_RUN, [run._asdict() | {"intervals": json.dumps(run.intervals)} for run in changes.runs])
+    for since, prices in changes.price_lists:
+        db.execute(price_lists.insert().values(since=since, prices=json.dumps(prices)))
+    for name, meter in changes.booking_meters.items():
+        db.execute(booking_meters.delete().where(booking_meters.c.name == name))
+        if meter:
+            db.execute(booking_meters.insert().values(name=name, record=_METER.dump_json(meter).decode()))
+
+
+def read_booking_meters(db: sa.Connection) -> dict[str, BookingMeter]:
+    """Return the meters by the name of their booking. A damaged one is left out, so its hours are not charged."""
+    found = {}
+    for name, record in db.execute(sa.select(sa.cast(booking_meters.c.name, sa.Text), booking_meters.c.record)):
+        try:
+            found[name] = _METER.validate_json(record)
+        except ValueError:
+            log.warning("the latest unused hours of booking %r are damaged in the database, and are left out", name)
+    return found
 
 
 def parse_run(row: Sequence[Any]) -> Run:

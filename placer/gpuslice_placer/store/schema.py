@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "13"
+REVISION = "14"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -77,6 +77,13 @@ price_lists = sa.Table(
     metadata,
     sa.Column("since", sa.Double, primary_key=True),
     sa.Column("prices", sa.Text, nullable=False),
+)
+# A row is a booking's unused time that is still going on. It becomes a row of `runs`.
+booking_meters = sa.Table(
+    "booking_meters",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("record", sa.Text, nullable=False),
 )
 tokens = sa.Table(
     "tokens",

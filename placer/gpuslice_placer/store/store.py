@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.model.booking import Booking
+from gpuslice_placer.engine.model.booking_meter import BookingMeter
 from gpuslice_placer.engine.model.gpu_hour_prices import PriceList
 from gpuslice_placer.engine.model.notifications import OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Service
@@ -136,7 +137,7 @@ class Store:
             for name, kind in STORED_KINDS.items():
                 if changed := changes.log(name):
                     self._put_records(db, kind, changed)
-            accounting.insert(db, changes.runs, changes.price_lists)
+            accounting.write(db, changes)
             self._insert_audit(db, changes.audit_records)
             outbox.insert(db, changes.outbox, changes.alerts)
 
@@ -144,6 +145,11 @@ class Store:
         """Return every price list that has been in force, oldest first."""
         with self._transaction() as db:
             return accounting.read_price_lists(db)
+
+    def booking_meters(self) -> dict[str, BookingMeter]:
+        """Return the meters of unused booked time that were running, by the name of their booking."""
+        with self._transaction() as db:
+            return accounting.read_booking_meters(db)
 
     def notifications(self) -> tuple[list[OutboxEntry], list[str]]:
         """Return the notifications that wait to be sent, oldest first, and the names of the raised alerts."""

@@ -20,6 +20,7 @@ from gpuslice_placer.engine.placement.learner import WINDOW
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.audit import placer_audit_records
+from gpuslice_placer.writer.booking_meters import BookingMeters
 from gpuslice_placer.writer.clock import StoredTimes, WallClock
 from gpuslice_placer.writer.dependencies import stored_predecessors
 from gpuslice_placer.writer.forecaster import Forecaster
@@ -93,6 +94,7 @@ class Writer:
         self.removed_users = store.removed_users()  # `Tokens` changes this, once the change is stored.
         self.price_history = PriceHistory(store.price_lists())
         self._load(store)
+        self.booking_meters = BookingMeters(self.engine, store.booking_meters())
 
     def _load(self, store: Store) -> None:
         """Give the engine the live records, and the history from which it derives prices and fair share."""
@@ -113,12 +115,14 @@ class Writer:
         """Run an event at the present time. Its result must not leave the placer before `wait_durable` returns."""
         now, outage = self.clock.read()
         self.engine.timers.add_outage(outage)
+        self.booking_meters.pass_time(now)
         self.engine.advance(now)
         try:
             return event(self.engine)
         finally:
             self.price_history.follow_config(self.engine)
             self.engine.reconcile()
+            self.booking_meters.follow_event()
             if self.engine.scheduler.overrun:
                 self.searcher.cycle_overran.set()
             if self.engine.state.changes or self.engine.chains.missing:
@@ -220,6 +224,7 @@ class Writer:
             # Later changes were built on these, so they go too.
             self.engine.undo(changes, self.engine.take_changes())
             self.price_history.undo()
+            self.booking_meters.undo()
             waiters = waiters + self._next_waiters
             self._next_waiters = []
             self._commit_waiters = None
@@ -234,6 +239,7 @@ class Writer:
             return
         self._commit_waiters = None
         self.price_history.committed(changes.price_lists)
+        self.booking_meters.committed(changes.booking_meters)
         for name in changes.hosts_to_publish:
             del self._unpublished_hosts[name]
         for announce in announcements:

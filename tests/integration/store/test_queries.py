@@ -259,7 +259,7 @@ def test_postgresql_migrates_its_own_ended_grants(server):
         DROP TABLE removed_users;
         DROP TABLE sweeps, bookings;
         ALTER TABLE runs DROP saved_gpu_seconds, DROP intervals;
-        DROP TABLE price_lists;
+        DROP TABLE price_lists, booking_meters;
         DROP TABLE outbox, alerts;
         ALTER INDEX ix_grants_name_created_at RENAME TO ix_grants_name;
         ALTER INDEX ix_grants_ended_at_id RENAME TO ix_grants_ended_at;

@@ -14,6 +14,7 @@ from gpuslice_placer.engine.cluster.host_index import HostIndex
 from gpuslice_placer.engine.cluster.names import NameIndex
 from gpuslice_placer.engine.cluster.sweep_jobs import SweepJobs
 from gpuslice_placer.engine.model.booking import Booking
+from gpuslice_placer.engine.model.booking_meter import BookingMeter
 from gpuslice_placer.engine.model.gpu_hour_prices import PriceList
 from gpuslice_placer.engine.model.notifications import Notification, OutboxEntry
 from gpuslice_placer.engine.model.records import AuditRecord, Grant, HostRecord, Run, Service, Slot
@@ -50,6 +51,7 @@ class Changes:
     bookings: dict[str, tuple[Booking | None, Booking | None]] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)  # The runs that have ended.
     price_lists: list[PriceList] = field(default_factory=list)  # Those that have come into force.
+    booking_meters: dict[str, BookingMeter | None] = field(default_factory=dict)  # By name. None removes one.
     audit_records: list[AuditRecord] = field(default_factory=list)
     notifications: list[Notification] = field(default_factory=list)  # Those that do not follow from a record.
     outbox: list[OutboxEntry] = field(default_factory=list)  # `Notifier` fills this just before the commit.
@@ -62,7 +64,8 @@ class Changes:
     @property
     def to_store(self) -> bool:
         """Whether anything must be written to the store."""
-        appended = self.runs or self.price_lists or self.audit_records or self.notifications or self.outbox
+        accounting = self.runs or self.price_lists or self.booking_meters
+        appended = accounting or self.audit_records or self.notifications or self.outbox
         return any(map(self.log, RECORD_KINDS)) or bool(appended)
 
     @property
@@ -82,6 +85,7 @@ class Changes:
                 _log(self.log(kind), key, before, after)
         self.runs += later.runs
         self.price_lists += later.price_lists
+        self.booking_meters |= later.booking_meters
         self.audit_records += later.audit_records
         self.notifications += later.notifications
         self.hosts_to_sync |= later.hosts_to_sync

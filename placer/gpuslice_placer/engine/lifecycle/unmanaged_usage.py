@@ -1,13 +1,14 @@
 """Accounting for GPU use that has no grant: processes outside any slot, and Slurm's jobs."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuslice_placer.engine.cluster.host import Host
+from gpuslice_placer.engine.cluster.host import Gpu, Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.demand import BILLION
 from gpuslice_placer.engine.model.records import OUTSIDE, SLURM, Interval, Run
-from gpuslice_shared.protocol.messages import Report
+from gpuslice_shared.protocol.messages import GpuStatus, Report
 
 _STORE_EVERY_S = 300.0  # A crash of the placer loses at most this much of the metered time.
 
@@ -101,14 +102,17 @@ def _gpus_held(host: Host, report: Report) -> dict[_Holder, float]:
             used = host.by_uuid[device.gpu]
             held[_Holder(SLURM, job.user, job.slot, used.info.model)] += used.charge(device) / BILLION
     for status in report.gpus:
-        if not status.outside_compute or status.problem:
-            continue
-        gpu = host.by_uuid.get(status.uuid)
-        if gpu is None or not gpu.usable_mib:
-            continue
-        for process in status.processes:
-            is_unmanaged = process.kind == "compute" and not process.slot and not process.exempt
-            if is_unmanaged and process.user:
-                share = min(1, (process.memory_mib or 0) / gpu.usable_mib)
-                held[_Holder(OUTSIDE, process.user, "", gpu.info.model)] += share
+        if gpu := host.by_uuid.get(status.uuid):
+            for user, share in unmanaged_shares(gpu, status):
+                held[_Holder(OUTSIDE, user, "", gpu.info.model)] += share
     return held
+
+
+def unmanaged_shares(gpu: Gpu, status: GpuStatus | None) -> Iterator[tuple[str, float]]:
+    """Yield the user and the share of the GPU's memory of each unmanaged compute process that is charged for it."""
+    if status is None or not status.outside_compute or status.problem or not gpu.usable_mib:
+        return
+    for process in status.processes:
+        is_unmanaged = process.kind == "compute" and not process.slot and not process.exempt
+        if is_unmanaged and process.user:
+            yield process.user, min(1, (process.memory_mib or 0) / gpu.usable_mib)
