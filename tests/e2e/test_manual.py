@@ -26,6 +26,7 @@ ELSEWHERE = re.compile(r"systemctl|srun|sbatch|/opt/|--fence-logins|^make |bench
 PRINTS = {
     "README": ["trained with 10240", "granted"],
     "api": ['"state": "active"', "MIG-", "start job-1 on"],
+    "bills": ["in the placer's time zone", "user,gpu_hours", "vision used"],
     "bookings": ["It repeats every week", "Power supply", "Booking psu is deleted", "demo [("],
     "commands": [],
     "configuration": ["10 GiB"],
