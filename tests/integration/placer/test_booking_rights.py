@@ -1,0 +1,52 @@
+"""What someone who is no admin may book and delete, and the limits on the number of bookings."""
+
+import pytest
+
+from gpuslice_placer.engine.handlers import bookings
+from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_shared.base.errors import Blocked, Denied
+from tests.integration.placer.test_use_cases import ROOT, bob, placer
+
+QUEUES = {"lab": {"quota": 2, "max_booking": 100, "users": "bob"}, "other": {"max_booking": 100, "users": "ann"}}
+
+
+def asked(name="mine", start="1d", **more):
+    return {"name": name, "gpus": 1, "from": start, "for": "1h"} | more
+
+
+@pytest.fixture
+async def api(tmp_path):
+    async with placer(tmp_path) as use_cases:
+        use_cases.bookings._writer.apply(lambda engine: engine.reconfigure(SchedulerConfig.parse({"queues": QUEUES})))
+        yield use_cases.bookings
+
+
+async def test_a_user_books_only_for_themselves_in_their_own_queue(api):
+    for beyond in ({"user": "ann"}, {"maintenance": True}, {"queue": "other"}, {"queue": "default"}):
+        with pytest.raises(Denied):
+            await api.create(bob("user"), asked(**beyond))
+    made = await api.create(bob("user"), asked())
+    assert (made["user"], made["queue"]) == ("bob", "lab")
+    assert await api.create(bob("user"), asked(queue="lab")) == made
+
+
+async def test_a_local_user_books_and_deletes_only_on_their_own_host(api):
+    local = bob("user")._replace(host="n")
+    with pytest.raises(Denied, match="vouches for you on n only"):
+        await api.create(local, asked(hosts=["m"]))
+    assert (await api.create(local, asked()))["hosts"] == ["n"]
+    await api.delete(local, "mine")
+    with pytest.raises(Denied, match="needs your own token"):
+        await api.delete(local, "bob")
+
+
+async def test_the_number_of_bookings_is_limited_for_a_user_and_for_the_cluster(api, monkeypatch):
+    monkeypatch.setattr(bookings, "MAX_PER_USER", 1)
+    monkeypatch.setattr(bookings, "MAX_BOOKINGS", 4)  # The placer starts with two.
+    await api.create(bob("user"), asked())
+    with pytest.raises(Blocked, match="limit for one user"):
+        await api.create(bob("user"), asked("second", "2d"))
+    await api.create(ROOT, asked("second", "2d"))
+    with pytest.raises(Blocked, match="the cluster has 4 bookings"):
+        await api.create(ROOT, asked("third", "3d"))
+    await api.create(bob("user"), asked())  # A repeat is no new booking.
