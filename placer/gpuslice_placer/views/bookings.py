@@ -32,7 +32,7 @@ def booking_view(state: State, booking: Booking, now: float, occurrences: Iterab
         "created_at": booking.created_at,
         "created_by": booking.created_by or None,
         "configured": booking.configured,
-        "problem": booking.room.problem if booking.room and upcoming else None,
+        "problem": booking.problem if upcoming else None,
         "occurrences": [_occurrence_view(state, booking, each, now) for each in occurrences],
     }
 
@@ -75,7 +75,7 @@ def _occurrence_view(state: State, booking: Booking, occurrence: Occurrence, now
 def _held(state: State, booking: Booking, occurrence: Occurrence) -> dict[str, list[int]]:
     """Return the indices of an occurrence's GPUs, by host."""
     held: dict[str, list[int]] = {}
-    for name, uuid in booking.room.gpus_in(occurrence.number) if booking.room else ():
+    for name, uuid in booking.gpus_in(occurrence):
         if (host := state.hosts.get(name)) and uuid in host.by_uuid:
             held.setdefault(name, []).append(host.by_uuid[uuid].info.index)
     return {name: sorted(indices) for name, indices in held.items()}

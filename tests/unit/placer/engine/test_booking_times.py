@@ -137,8 +137,12 @@ def test_a_reload_moves_only_a_start_that_was_edited():
     engine = Engine("t", NOW)
     reload(engine, fields(every="week"))
     engine.advance(NOW + 3 * 3600)  # The first occurrence is under way.
+    engine.reconcile()
+    room = engine.state.bookings["b"].room
+    assert room is not None
     for entry in (fields(every="week"), fields(every="week", note="Room 2")):
         assert reload(engine, entry) == []
+        assert engine.state.bookings["b"].room is room
         assert starts(engine.state.bookings["b"], 1) == ["01-05 14:00 CET"]
     assert engine.state.bookings["b"].note == "Room 2"
     reload(engine, fields("tue 13:00"))
