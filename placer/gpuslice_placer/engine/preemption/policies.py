@@ -1,7 +1,7 @@
 """The conditions that a set of victims must meet under each action: preempt, reclaim, consolidate, or a mixture."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import add, sub
 
@@ -12,6 +12,7 @@ from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.cluster.transaction import Transaction
 from gpuslice_placer.engine.model.demand import SlotDemand
+from gpuslice_placer.engine.model.records import Slot
 from gpuslice_placer.engine.placement.exact_search import Budget, GangAssignment
 from gpuslice_placer.engine.placement.solver import PlacementSolver
 from gpuslice_placer.engine.preemption.candidates import Victim
@@ -41,6 +42,9 @@ class PreemptionContext:
     # The reservations that the incoming grant must respect. They are costly to compute, so `Preemptor` sets them only
     # once it knows that there are eligible candidates.
     reservations: list[Reservation] = field(default_factory=list)
+    # The answers of `fits_on`, by host, need and victims there. The policies' searches try many of the same sets, and
+    # the hosts are the same whenever one asks.
+    fits: dict[tuple[str, SlotDemand, frozenset[str]], bool] = field(default_factory=dict)
 
 
 class Preempt:
@@ -59,11 +63,19 @@ class Preempt:
         return True
 
     def fits_on(self, host: Host, need: SlotDemand, victims: Sequence[Victim]) -> bool:
+        slots = {slot.id: slot for victim in victims for slot in victim.entry.grant.slots if slot.id in host.slots}
+        key = host.name, need, frozenset(slots)
+        known = self.context.fits
+        if key not in known:
+            known[key] = self._fits_without(host, need, slots.values())
+        return known[key]
+
+    def _fits_without(self, host: Host, need: SlotDemand, slots: Collection[Slot]) -> bool:
+        if need.whole and _empty_gpus_without(host, slots) < need.gpus:
+            return False
         with Transaction(None) as transaction:
-            for victim in victims:
-                for slot in victim.entry.grant.slots:
-                    if slot.host == host.name:
-                        transaction.evict(host, slot)
+            for slot in slots:
+                transaction.evict(host, slot)
             book_reservations(transaction, self.context.accounts.state, self.context.reservations, only=host)
             return filters.fits(host, need)
 
@@ -97,6 +109,12 @@ class Preempt:
             context.accounts, context.solver, context.incoming, Budget(_PLACEMENT_BUDGET), soon=True
         )
         return plan if isinstance(plan, list) else None
+
+
+def _empty_gpus_without(host: Host, slots: Iterable[Slot]) -> int:
+    """Return how many of the host's GPUs would have no device if these slots of its were gone."""
+    leaving = [device.gpu for slot in slots for device in slot.devices]
+    return sum([len(gpu.devices) <= leaving.count(gpu.uuid) for gpu in host.gpus])
 
 
 class Reclaim(Preempt):
