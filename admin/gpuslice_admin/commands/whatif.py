@@ -1,10 +1,10 @@
-"""`gpuslice whatif --since`: fetches the history, replays it in this process, and prints the comparison."""
+"""`gpuslice whatif --since`: fetches the history, replays it outside the placer, and prints the comparison."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from gpuslice_shared.base.errors import Blocked
 from gpuslice_shared.base.progress import Progress
 from gpuslice_shared.base.units import counted, format_duration, some
 from gpuslice_sim.fleet import Fleet
-from gpuslice_sim.replay import fleet_changes
-from gpuslice_sim.replay.comparison import Figures, Outcome, closeness, figures, outcome_of, parse_events
+from gpuslice_sim.replay import fleet_changes, side_by_side
+from gpuslice_sim.replay.comparison import Figures, Outcome, closeness, figures, parse_events
 from gpuslice_sim.replay.events import Event
 
 _HEADERS = ("Queue", "", "Wait p50", "p90", "p99", "GPU-hours", "GPU-hours lost", "Preempted", "Expired", "Not started")
@@ -74,14 +74,13 @@ def compare(
 
 def _replay(fleets: dict[str, Fleet], events: list[Event], since: float, until: float) -> dict[str, Outcome]:
     """Replay the events on each fleet. A terminal gets a progress bar, and a log gets a line now and then."""
-    gc.freeze()  # The events live until the end, so the garbage collector need not walk them again and again.
-    gc.set_threshold(20_000)
     total = len(fleets) * len(events)
+    replay = partial(side_by_side.outcomes, fleets["before"], fleets.get("after"), events, (since, until))
     if not sys.stderr.isatty():
         with Progress("replaying", total) as progress:
-            return {name: outcome_of(fleet, events, since, until, progress.advance) for name, fleet in fleets.items()}
+            return replay(progress.advance)
     with click.progressbar(length=total, label="Replaying", file=sys.stderr, update_min_steps=total // 200 + 1) as bar:
-        return {name: outcome_of(fleet, events, since, until, lambda: bar.update(1)) for name, fleet in fleets.items()}
+        return replay(lambda: bar.update(1))
 
 
 def _print_comparison(answer: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -13,9 +13,14 @@ from gpuslice_shared.base.units import some
 from gpuslice_shared.spec import files
 from gpuslice_shared.spec.booking import BookingSpec
 from gpuslice_shared.spec.fields import HostName, InputModel
+from gpuslice_shared.spec.request import Role
 from gpuslice_sim.fleet import Fleet
+from gpuslice_sim.replay.events import Event
+from gpuslice_sim.replay.workloads import ReplayRequest
 
+R = TypeVar("R", bound=Role)
 _MAX_NAMED = 12
+_COPY = "-new-"  # An added host's name is that of its original, this, and a number.
 
 
 class Addition(InputModel):
@@ -63,7 +68,7 @@ def changed(fleet: Fleet, additions: Sequence[Addition], removals: Sequence[str]
         if name not in hosts:
             raise BadInput(f"{flag}: no host is named {name!r}; there are {some(list(hosts), _MAX_NAMED)}")
     for addition in additions:
-        names = (f"{addition.like}-new-{number}" for number in count(1))
+        names = (f"{addition.like}{_COPY}{number}" for number in count(1))
         for name in islice((name for name in names if name not in hosts), addition.count):
             hosts[name] = hosts[addition.like]
     kept = [
@@ -73,6 +78,34 @@ def changed(fleet: Fleet, additions: Sequence[Addition], removals: Sequence[str]
         raise BadInput("--remove: no host would be left")
     fleet = fleet.model_copy(update=settings | {"hosts": tuple(kept)})
     return fleet.model_copy(update={"bookings": tuple(_possible_bookings(fleet))})
+
+
+def retargeted(events: Sequence[Event], before: Fleet, after: Fleet) -> list[Event]:
+    """Return the events with the hosts that their requests name adapted to the changed fleet.
+
+    `gpuslice run` names the host that it runs on, so added hosts would otherwise get no work, and a removed one's work
+    would vanish. A request may use the copies of its hosts. If none of its hosts is left, it may use any.
+    """
+    old, new = before.by_name(), after.by_name()
+    successors = {name: [name] if name in new else [] for name in old}
+    for name in [name for name in new if name not in old]:
+        successors[name.rpartition(_COPY)[0]].append(name)
+
+    def adapted(role: R) -> R:
+        if not role.hosts:
+            return role
+        hosts = tuple(each for name in role.hosts for each in successors.get(name, [name]))
+        return role.model_copy(update={"hosts": hosts})
+
+    def with_roles(request: ReplayRequest) -> ReplayRequest:
+        if request.roles:
+            request = request.model_copy(update={"roles": {key: adapted(role) for key, role in request.roles.items()}})
+        return adapted(request)
+
+    return [
+        event.model_copy(update={"requests": tuple(map(with_roles, event.requests))}) if event.requests else event
+        for event in events
+    ]
 
 
 def _possible_bookings(fleet: Fleet) -> Iterator[BookingSpec]:

@@ -13,7 +13,7 @@ from gpuslice_shared.base.yaml_files import as_yaml
 from gpuslice_shared.spec import files
 from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay.comparison import closeness, outcome_of, parse_events
-from gpuslice_sim.replay.fleet_changes import Addition, changed, read_settings
+from gpuslice_sim.replay.fleet_changes import Addition, changed, read_settings, retargeted
 from gpuslice_sim.replay.inventory import inventory
 from gpuslice_sim.replay.replay import Replay
 
@@ -46,7 +46,8 @@ class History:
 
     def replayed(self, *additions, removals=(), **settings):
         fleet = changed(self.fleet, [Addition.from_flag(each) for each in additions], removals, settings)
-        return outcome_of(fleet, parse_events(map(json.dumps, self.events)), self.since, self.until)
+        events = retargeted(parse_events(map(json.dumps, self.events)), self.fleet, fleet)
+        return outcome_of(fleet, events, self.since, self.until)
 
     def starts(self, *additions):
         outcome = self.replayed(*additions)
@@ -101,6 +102,14 @@ def test_chains_and_sweeps_follow_their_changed_predecessors():
     )
     assert history.starts() == history.actual == {"first": 0, "s0": 100, "s1": 110, "s2": 120, "sum": 130, "late": 135}
     assert history.starts("like=n,count=9") == {"first": 0, "s0": 1, "s1": 1, "s2": 11, "sum": 21, "late": 26}
+
+
+def test_work_that_names_a_host_may_use_its_copies_and_outlives_its_removal():
+    events = [acquire(0, "a", "100s", hosts="n"), acquire(1, "b", "10s", roles={"r": {"hosts": "n"}})]
+    history = History(events, hosts=[HOST, HOST | {"name": "other"}])
+    assert history.starts("like=other") == {"a": 0, "b": 100}
+    assert history.starts("like=n") == {"a": 0, "b": 1}
+    assert history.replayed(removals=["n"]).total["completions"] == 2
 
 
 def test_attempts_and_namesakes_get_names_of_their_own():
