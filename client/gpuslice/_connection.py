@@ -55,7 +55,8 @@ class Access:
             raise _config.NoPlacer(configured.via)
         self.addresses = _config.addresses(address or configured.placers)
         self.agents = configured.agents
-        self.queue, _ = configured.default_queue() or (None, None)  # The queue for requests that name none.
+        setting = configured.default_queue()
+        self.queue = setting[0] if setting else None  # The queue for requests that name none.
         self.ca = Path(ca) if ca else configured.ca
         self._token = token or configured.token
         if self._token and not (self._token.isascii() and self._token.isprintable()):

@@ -81,6 +81,7 @@ def test_a_scheduler_has_its_users_names_and_its_own_groups():
 @pytest.mark.parametrize(("default", "warns"), [({}, True), ({"limit": 1}, False), ({"users": []}, False)])
 def test_the_placer_warns_if_any_local_user_can_borrow_the_whole_fleet(default, warns):
     tokens = [{"sha256": "0" * 64, "user": "root"}]
-    settings = {"broker": {"address": "127.0.0.1:1883"}, "tokens": tokens, "local_users": {}}
+    broker = {"address": "127.0.0.1:1883", "username": "placer", "password": "secret"}
+    settings = {"broker": broker, "tokens": tokens, "local_users": {}}
     config = PlacerConfig.parse(settings | {"queues": QUEUES | {"default": default}})
     assert any("may borrow every free GPU" in warning for warning in config.warnings()) == warns
