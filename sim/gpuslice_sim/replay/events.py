@@ -55,7 +55,7 @@ class Event(InputModel):
     groups: Many[Name] | None = None  # The Unix groups of the requests' users. None means that they are unknown.
     name: Name | None = None  # The name of a grant or, with `max_running`, of a sweep.
     host: Name | None = None
-    gpu: int | Name | None = None  # An index or a UUID.
+    gpu: Annotated[int, Field(le=10**6)] | Name | None = None  # An index or a UUID.
     force: bool = False
     by: Annotated[float, Field(ge=0, le=10**12)] | Name | None = None  # A number is in seconds on the virtual clock.
     note: str | None = None

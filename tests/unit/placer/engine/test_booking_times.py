@@ -1,6 +1,7 @@
 """A booking's times: how they are typed, how they repeat, and how they follow the config."""
 
 import random
+from dataclasses import replace
 from datetime import date, datetime
 from itertools import islice, pairwise
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import bookings
+from gpuslice_placer.engine.model.booked_room import BookedGpu, Room
 from gpuslice_placer.engine.model.booking import booking_of
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_shared.base.errors import BadInput
@@ -137,12 +139,11 @@ def test_a_reload_moves_only_a_start_that_was_edited():
     engine = Engine("t", NOW)
     reload(engine, fields(every="week"))
     engine.advance(NOW + 3 * 3600)  # The first occurrence is under way.
-    engine.reconcile()
-    room = engine.state.bookings["b"].room
-    assert room is not None
+    room = Room(usual=(BookedGpu("n", "GPU-1"),))
+    engine.state.put_booking("b", replace(engine.state.bookings["b"], room=room))
     for entry in (fields(every="week"), fields(every="week", note="Room 2")):
         assert reload(engine, entry) == []
-        assert engine.state.bookings["b"].room is room
+        assert engine.state.bookings["b"].room.usual == room.usual
         assert starts(engine.state.bookings["b"], 1) == ["01-05 14:00 CET"]
     assert engine.state.bookings["b"].note == "Room 2"
     reload(engine, fields("tue 13:00"))
