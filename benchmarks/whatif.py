@@ -1,6 +1,7 @@
 """Measures the CPU time of `gpuslice whatif`'s two replays, for a month of a lab with queues, preemption and a backlog.
 
-The history has 15,000 submissions, each one event. They ask for more than the 64 GPUs can do on working days.
+The history has 15,000 submissions, each one event. In the daytime they often ask for more than the 64 GPUs.
+With a number of days as its argument, it replays only so many, and scales the time up to a month.
 """
 
 import json
@@ -79,4 +80,4 @@ def main(days: int = DAYS) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    sys.exit(0 if main(*map(int, sys.argv[1:])) else 1)

@@ -49,6 +49,7 @@ PRINTS = {
     "security": ["ann"],
     "serving": ["15,317", "chat"],
     "sweeps": ["wide is a sweep of 5 jobs, of which at most 4 may run"],
+    "whatif": ["With no change, the replay starts", "After: ", "allocated"],
 }
 # What the reader fills in, or has done before. At some hours of the day, 07:00 is too near.
 FILLED = {
