@@ -28,8 +28,8 @@ def explanation(engine: Engine, grant: Grant) -> View:
     summary = (found.reason if found else grant.reason).message
     if grant.state == "refused":
         if not engine.explainer.fits(demand):
-            # The filters' counts would not explain a refusal by a quota or a reservation.
-            found = None if grant.reason.code in ("quota", "reserved") else engine.explainer.explain(demand)
+            # The filters' counts would not explain a refusal by a quota, a reservation or a booking.
+            found = None if grant.reason.code in ("quota", "reserved", "booked") else engine.explainer.explain(demand)
         elif _would_start(engine, grant):
             return {"summary": grant.reason.message, "help": "asked again, it would start now"}
     if found is None:

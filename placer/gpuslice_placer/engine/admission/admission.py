@@ -62,7 +62,8 @@ class Admission:
     def inputs(self, now: float) -> object:
         """Return a value that changes whenever an answer might: with the accounts, the fleet or the fair order."""
         accounts = self.accounts
-        return accounts.version, accounts.state.version, self.future.version, self.pending.turns_version, now
+        future = self.future.version, accounts.booked.version
+        return accounts.version, accounts.state.version, future, self.pending.turns_version, now
 
     # Fair order.
 
@@ -230,7 +231,7 @@ class Admission:
             if reservation := self._reservation_of[first]:
                 found.append(reservation)
                 hosts &= ~pending.usable_hosts(row)
-            elif starving[row]:
+            elif starving[row] or self.accounts.booked.closed_to(first.grant):
                 eligible &= ~pending.no_smaller(row)  # Nothing can be reserved for it, nor for a larger one.
             else:
                 eligible &= starving  # The first grant's start is unknown, so only starving ones may reserve after it.

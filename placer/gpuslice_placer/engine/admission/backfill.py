@@ -157,7 +157,8 @@ class BackfillPlanner:
         self, entry: GrantAccount, timelines: list[_Timeline], now: float, *, known_ends_only: bool
     ) -> _Opening | None:
         """Return the opening at the first moment at which the grant fits, by exponential and then binary search."""
-        if timelines and len(entry.demand.members) == 1 and not (entry.limits or self._future.active):
+        has_other_obstacles = entry.limits or self._future.active or self._accounts.booked
+        if timelines and len(entry.demand.members) == 1 and not has_other_obstacles:
             # Nothing but room matters to this grant, so only the hosts that have room first need be looked at.
             first = min([timeline.fits_at[0] for timeline in timelines])
             timelines = [timeline for timeline in timelines if timeline.fits_at[0] == first]
@@ -194,7 +195,9 @@ class BackfillPlanner:
         rooms = tuple(min(BILLION * entry.demand.gpus, counter.room(soon=True)) for counter in entry.limits)
         future = self._future
         future_key = (future.version, future.plan_version, entry.max_hold, now) if future.active else None
-        key = entry.demand, rooms, moment, tuple(timeline.version for timeline in timelines), future_key
+        booked = self._accounts.booked
+        booked_key = (booked.version, entry.booking_terms, entry.max_hold, now) if booked else None
+        key = entry.demand, rooms, moment, tuple(timeline.version for timeline in timelines), future_key, booked_key
         if key not in self._attempt_cache:
             if len(self._attempt_cache) > _MAX_CACHED_ATTEMPTS:
                 self._attempt_cache.clear()
@@ -218,14 +221,16 @@ class BackfillPlanner:
                 own_end = inf if moment.unknown else max(now, moment.time) + entry.max_hold
                 future = self._future.against(entry, starving=self.is_starving(entry, now))
                 book_reservations(transaction, self._state, (each for each in future if each.starts_at < own_end))
-            plan = self._place(entry, hosts)
+            plan = self._place(entry, hosts, now if moment.unknown else max(now, moment.time))
         return None if plan is None else _opening(entry, plan, timelines, moment, now)
 
-    def _place(self, entry: GrantAccount, hosts: Array) -> GangAssignment | None:
-        if exceeded_limit(entry, self._accounts.min_charge(entry), soon=True):
+    def _place(self, entry: GrantAccount, hosts: Array, start: float) -> GangAssignment | None:
+        accounts, budget = self._accounts, Budget(_SEARCH_BUDGET)
+        if exceeded_limit(entry, accounts.min_charge(entry), soon=True):
             # The grant waits for its limits too. `Admission.reservation_under_limits` accounts for that wait.
-            return self._solver.place(entry.demand, Budget(_SEARCH_BUDGET), hosts)
-        plan = place_within_limits(self._accounts, self._solver, entry, Budget(_SEARCH_BUDGET), hosts, soon=True)
+            with accounts.booked.outside(accounts.booked.closed_to(entry.grant, start), hosts) as unbooked:
+                return self._solver.place(entry.demand, budget, unbooked)
+        plan = place_within_limits(accounts, self._solver, entry, budget, hosts, soon=True, start=start)
         return plan if isinstance(plan, list) else None
 
     def _timelines(self, entry: GrantAccount, now: float) -> list[_Timeline]:

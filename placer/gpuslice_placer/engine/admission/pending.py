@@ -63,7 +63,7 @@ class PendingIndex(ColumnTable):
     _sweep_key = column(np.int64)  # Same sweep. It is 0 for a grant that is in none.
     quota_key = column(np.int64)  # Same quota counters, apart from the per-user ones.
     constraint_key = column(np.int64)  # Same host, label and model constraints.
-    shape_key = column(np.int64)  # Same request but for its size.
+    shape_key = column(np.int64)  # Same request but for its size, and the same standing with bookings.
 
     queue = column(np.int64)  # The `Queue.index` of its leaf.
     priority = column(np.int64)
@@ -74,6 +74,7 @@ class PendingIndex(ColumnTable):
 
     created = column(float)
     since = column(float)  # When its present wait began.
+    time_limit = column(float)  # Infinite if it has none.
     max_hold = column(float)  # Its time limit and its grace. Infinite if it has no time limit.
 
     alive = column(bool)  # The row holds a pending grant.
@@ -83,6 +84,7 @@ class PendingIndex(ColumnTable):
     planned = column(bool)  # The day plan decides when it starts.
     left_out = column(bool)  # The day plan gives it no room now, so it can start only by preempting.
     replica = column(bool)  # It is a replica of a service.
+    has_booking = column(bool)  # Its user or its queue has a present or coming booking.
     unschedulable = column(bool)  # It is known not to fit, unless on a host that has been freed since.
     preemption_failed = column(bool)  # The last search for victims found none that would help it.
 
@@ -363,6 +365,8 @@ class PendingIndex(ColumnTable):
     def no_smaller(self, row: int) -> Array:
         """Mark the grants of this row's shape that are as large in every size. They can fit only where it does."""
         as_large = (self._sizes >= self._sizes[:, row, None]).all(0)
+        if self._accounts.booked:  # Shorter work may fit before a booking.
+            as_large &= self.max_hold >= self.max_hold[row]
         return np.asarray((self.shape_key == self.shape_key[row]) & as_large)
 
     def _usable_hosts_by_key(self) -> list[int]:
@@ -389,6 +393,7 @@ class PendingIndex(ColumnTable):
             self.planned,
             self.left_out,
             self.replica,
+            self.has_booking,
             self.unschedulable,
             self.preemption_failed,
         )
@@ -416,7 +421,7 @@ class PendingIndex(ColumnTable):
             self._sweep_turn = doubled(self._sweep_turn)
         self.quota_key[row] = self._register_limits(entry, estimate.amounts)
         self.constraint_key[row] = self._constraint_keys[_constraints(demand)]
-        self.shape_key[row] = self._shape_keys[_shape(demand)]
+        self.shape_key[row] = self._shape_keys[_shape(demand), entry.booking_terms]
 
         self.queue[row] = entry.leaf.index
         self.priority[row] = grant.request.priority
@@ -427,6 +432,7 @@ class PendingIndex(ColumnTable):
 
         self.created[row] = grant.created_at
         self.since[row] = grant.waits_since
+        self.time_limit[row] = entry.time_limit
         self.max_hold[row] = entry.max_hold
 
         self.alive[row] = True
@@ -436,6 +442,7 @@ class PendingIndex(ColumnTable):
         self.planned[row] = entry.planned
         self.left_out[row] = entry.left_out
         self.replica[row] = grant.replica is not None
+        self.has_booking[row] = self._accounts.booked.has_booking(grant)
         self.unschedulable[row] = False
         self.preemption_failed[row] = False
 
@@ -491,7 +498,8 @@ def _least_room(limits: list[QuotaCounter]) -> int:
 
 def _terms(entry: GrantAccount) -> tuple[object, ...]:
     """Return the parts of an account whose change calls for a fresh row."""
-    return entry.grant.request, entry.grant.promised, entry.requested, entry.planned, entry.deferred, entry.left_out
+    plan_flags = entry.planned, entry.deferred, entry.left_out
+    return entry.grant.request, entry.grant.promised, entry.requested, plan_flags, entry.booking_terms
 
 
 def _constraints(demand: Demand) -> frozenset[SlotDemand]:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from gpuslice_placer.engine.admission.admission import Admission, Blocker
+from gpuslice_placer.engine.admission.booking_reasons import explain_booked, with_own_booking
 from gpuslice_placer.engine.admission.pending import EVERY_HOST
 from gpuslice_placer.engine.explain.explainer import Explainer, Explanation
 from gpuslice_placer.engine.model.demand import BILLION
@@ -43,8 +44,8 @@ class PendingReasons:
         if expected and entry.grant.waits and found.reason.code != "reserved":
             reservation = self._own_reservation(entry, now)
             if reservation:
-                return replace(found, reason=_with_expected_start(found.reason, reservation, now))
-        return found
+                found = replace(found, reason=_with_expected_start(found.reason, reservation, now))
+        return with_own_booking(self._admission, entry, found, now) if self._accounts.booked else found
 
     def explain_without_search(self, entry: GrantAccount) -> Explanation | None:
         """Return the first cause that applies and needs no look at the fleet, or None if there is no such cause."""
@@ -90,6 +91,8 @@ class PendingReasons:
             blocker = Blocker(counter)
         else:
             blocker = self._admission_blocker(entry, now)
+            if blocker == Blocker() and (booked := explain_booked(self._admission, entry, now)):
+                return booked
         if blocker.reservation:
             return _explain_reservation(blocker.reservation, blocker.counter, now, entry.grant.request.grace or 0)
         if blocker.counter:
@@ -99,7 +102,7 @@ class PendingReasons:
     def _is_contested(self, now: float) -> bool:
         """Whether a request that fits might still not start, because of a limit or a reservation."""
         accounts, pending = self._accounts, self._admission.pending
-        if accounts.config.queues or accounts.nominated or self._future.active:
+        if accounts.config.queues or accounts.nominated or self._future.active or accounts.booked:
             return True
         return len(pending) > 1 and bool(accounts.timed_grants or (pending.alive & pending.starving(now)).any())
 
@@ -189,7 +192,8 @@ def terms_of(entry: GrantAccount) -> Hashable:
     request = entry.grant.request
     planned_id = entry.grant.id if entry.planned else None  # Each planned job has hosts of its own.
     sweep = sweep_key(entry.grant)  # Only within one sweep is the fair order that of age.
-    return entry.demand, request.priority, request.time_limit, request.grace, request.preemptible, planned_id, sweep
+    hold = request.time_limit, request.grace
+    return entry.demand, request.priority, hold, request.preemptible, planned_id, sweep, entry.booking_terms
 
 
 def _explain_nomination(entry: GrantAccount) -> Explanation:

@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 
 from gpuslice_placer.engine.admission.pending import EVERY_HOST
+from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import resize
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
@@ -50,6 +51,36 @@ def check_update(engine: Engine, grant: Grant, update: Update, now: float) -> No
         raise BadInput(
             f"time_limit: it counts from the start, and {grant.name} has run for "
             f"{format_duration(now - grant.started_at)}; to end it, release it"
+        )
+    if limit > (grant.request.time_limit or inf) and (grant.running or grant.promised):
+        _check_bookings(engine, grant, grant.with_terms(time_limit=limit))
+
+
+def _check_bookings(engine: Engine, grant: Grant, longer: Grant) -> None:
+    """Raise Blocked if more time would take a placed grant into another's booking, or out of its own without quota.
+
+    This holds for admins too, who can delete the booking instead.
+    """
+    engine.scheduler.sync()
+    accounts, now = engine.scheduler.accounts, engine.now
+    start = grant.start(now)
+
+    def most(end: float) -> str:
+        return f"{format_duration(int(max(end - start, grant.request.time_limit or 0)))} is the most"
+
+    places = [slot for slot in (*grant.slots, *grant.promised) if slot.running]
+    if window := accounts.booked.overlapped_by(longer, places):
+        must_end_at = window.starts_at - (grant.request.grace or 0)
+        raise Blocked(f"time_limit: that would run into booking {window.booking.name}; {most(must_end_at)}")
+    entry = accounts.entries[grant.id]
+    if not entry.in_booking:
+        return
+    quotas = [counter for counter in accounts.blank_account(longer).limits if counter not in entry.counters]
+    if any(entry.use[counter.scope] > counter.room() for counter in quotas):
+        own = max(accounts.booked.owned_by(grant), key=lambda each: (each.starts_at <= now, each.ends_at))
+        raise Blocked(
+            f"time_limit: it would outlast booking {own.booking.name}, and its queue's quota has no room for it; "
+            f"{most(own.ends_at)}"
         )
 
 
@@ -165,21 +196,37 @@ def capacity(engine: Engine, request: Request, user: str) -> Capacity:
     ]
     # The dry run has succeeded. So if nothing fits beside the reservations, the request is ahead of their owners.
     hosts = _room_beside(engine, account, overlapping) or _room_beside(engine, account, [])
+    in_booking = 0
+    if windows := accounts.booked.usable_by(probe, engine.now):
+        with accounts.booked.inside(windows) as only:
+            own = _room_beside(engine, account, [], only)
+        in_booking = sum(own.values())
+        hosts |= {name: max(count, hosts.get(name, 0)) for name, count in own.items()}
     slots = sum(hosts.values())
     min_charge = accounts.min_charge(account)
     for counter in account.limits:
         if min_charge[counter.scope]:
-            slots = min(slots, counter.room() // min_charge[counter.scope])
+            beyond_quota = in_booking if counter.kind == "quota" else 0
+            slots = min(slots, counter.room() // min_charge[counter.scope] + beyond_quota)
     return Capacity(slots, hosts, None)
 
 
-def _room_beside(engine: Engine, account: GrantAccount, reservations: list[Reservation]) -> dict[str, int]:
-    """Return how many of the grant's slots each host could take, beside these reservations and all nominations."""
-    state = engine.state
-    with QuotaTransaction(engine.scheduler.accounts) as transaction:
+def _room_beside(
+    engine: Engine, account: GrantAccount, reservations: list[Reservation], only: Array | None = None
+) -> dict[str, int]:
+    """Return how many of the grant's slots each host could take, beside these reservations, nominations and bookings.
+
+    `only` is a mask of the hosts to count.
+    """
+    state, booked = engine.state, engine.scheduler.booked
+    with (
+        QuotaTransaction(engine.scheduler.accounts) as transaction,
+        booked.outside(booked.closed_to(account.grant), only) as usable,
+    ):
         nominated = nominations(state, engine.now, state.nominations, account.grant)
         book_reservations(transaction, state, nominated + reservations)
-        return slots_by_host(state.host_index, account.demand.members[0].need)
+        counts = slots_by_host(state.host_index, account.demand.members[0].need)
+    return {name: count for name, count in counts.items() if usable is None or usable[state.host_index.rows[name]]}
 
 
 def _backfill_reservations(engine: Engine) -> list[Reservation]:

@@ -203,6 +203,9 @@ def _check_room(engine: Engine, grant: Grant, more: Counter[Gpu], *, may_delay: 
                 f"memory: that takes {format_size(more_mib)} more, "
                 f"and {place} has {format_size(gpu.unbooked_mib)} free{holders(state, gpu)}"
             )
+        window = engine.scheduler.booked.overlapped_by(grant, grant.slots)
+        if window and gpu.uuid in window.gpus.get(gpu.host.name, ()):
+            raise Blocked(f"memory: the free room on {place} is kept for booking {window.booking.name}")
         reserved = nominations(state, engine.now, [gpu.host.name], grant)
         if not may_delay:
             state.host_index.sync()

@@ -138,6 +138,7 @@ class CandidateIndex(ColumnTable):
         # A gang with a finished member would restart larger than it is. A grant that its queue now forbids would not
         # restart at all.
         movable = grant.request.requeue and all(running) and not self._accounts.is_forbidden(entry)
+        movable = movable and not entry.in_booking  # Its owner has booked that very place.
         # A host that is down confirms no exit. A gang still frees its other hosts, but cannot restart meanwhile.
         movable = movable and all(hosts[name].up for name in places)
         # A share that has grown would restart at its first size, perhaps where it cannot grow again and is stopped.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gpuslice_placer.engine.cluster.filters import share_a_gpu
 from gpuslice_placer.engine.cluster.host import Gpu
+from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.demand import Demand, SlotDemand
 from gpuslice_placer.engine.placement.capacity import room
 from gpuslice_placer.engine.placement.exact_search import Budget, GangAssignment, Item, search
@@ -54,8 +55,18 @@ def place_all(
 def _place_jointly(
     accounts: Accounts, solver: PlacementSolver, entries: list[GrantAccount]
 ) -> list[GangAssignment] | None:
+    """Search for all the grants' places at once, outside every booking that is in use or closed to any of them."""
+    booked = accounts.booked
+    closed = [window for entry in entries for window in booked.closed_to(entry.grant)]
+    with booked.outside([*closed, *booked.current]) as only:
+        return _search_jointly(accounts, solver, entries, only)
+
+
+def _search_jointly(
+    accounts: Accounts, solver: PlacementSolver, entries: list[GrantAccount], only: Array | None
+) -> list[GangAssignment] | None:
     least = {need: 0 for entry in entries for need in entry.demand.counts}
-    hosts = solver.hosts_for(list(least), None)
+    hosts = solver.hosts_for(list(least), only)
     preferred = tuple(entry.demand.on_own_gpus for entry in entries)
     required = tuple(entry.demand.on_own_gpus if _runs_on_own_gpus(entry) else entry.demand for entry in entries)
 

@@ -1,5 +1,6 @@
 """One grant's charges to its queues."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
@@ -34,6 +35,8 @@ class GrantAccount:
     planned: bool = False  # It is pending, and the day plan decides when it starts.
     deferred: bool = False  # Its earliest or planned start is yet to come.
     left_out: bool = False  # The day plan gives it no room now, but it may make room by preempting.
+    in_booking: bool = False  # It is placed in its owner's booked room and ends with it, so it counts against no quota.
+    booking_terms: Hashable = None  # `BookingWindows.terms`, if it is pending.
 
     @property
     def demand(self) -> Demand:

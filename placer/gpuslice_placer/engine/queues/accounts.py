@@ -11,6 +11,7 @@ from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.demand import Demand, demand_of
 from gpuslice_placer.engine.model.records import Grant, Slot
 from gpuslice_placer.engine.queues.account import GrantAccount
+from gpuslice_placer.engine.queues.booking_windows import BookingWindows
 from gpuslice_placer.engine.queues.capacity import FleetCapacity
 from gpuslice_placer.engine.queues.future import FutureReservations
 from gpuslice_placer.engine.queues.table import QueueTable
@@ -33,18 +34,25 @@ class Accounts:
     """
 
     def __init__(
-        self, state: State, config: SchedulerConfig, usage_history: UsageHistory, future: FutureReservations
+        self,
+        state: State,
+        config: SchedulerConfig,
+        usage_history: UsageHistory,
+        future: FutureReservations,
+        booked: BookingWindows,
     ) -> None:
         self.state = state
         self.config = config
         self.usage_history = usage_history
         self._future = future
+        self.booked = booked
         self.tree = QueueTree(config)
         self.table = QueueTable(self.tree)
         self.capacity = FleetCapacity(state, self.tree.scopes)
-        self.entries: dict[str, GrantAccount] = {}  # By grant id, as are the next two.
+        self.entries: dict[str, GrantAccount] = {}  # By grant id, as are the next three.
         self.leaving: dict[str, GrantAccount] = {}  # The grants with a slot that is ending.
         self.nominated: dict[str, GrantAccount] = {}  # The grants for which capacity is held until others exit.
+        self.in_booking: dict[str, GrantAccount] = {}  # The grants that use their owners' booked room.
         self.timed_grants = 0  # The number of placed or nominated grants that have a time limit.
         self.version = 0  # It rises when any account changes.
         self.workload_version = 0  # It rises when a grant comes or goes, or its request is updated.
@@ -61,7 +69,8 @@ class Accounts:
     def blank_account(self, grant: Grant, demand: Demand | None = None) -> GrantAccount:
         """Return an account for the grant that has its counters, but no charges. It is not added to `entries`."""
         tree, request = self.tree, grant.request
-        counters = tree.counters(request.queue, grant.user, guaranteed=not request.preemptible)
+        in_booking = self.booked.is_in_booking(grant)
+        counters = tree.counters(request.queue, grant.user, guaranteed=not (request.preemptible or in_booking))
         return GrantAccount(
             grant,
             tree.named(request.queue).leaf,
@@ -71,6 +80,8 @@ class Accounts:
             ending=tree.nothing,
             requested=tree.nothing,
             known_demand=demand,
+            in_booking=in_booking,
+            booking_terms=self.booked.terms(grant) if grant.state == "pending" else None,
         )
 
     def sync(self, now: float) -> list[tuple[GrantAccount | None, GrantAccount | None]]:
@@ -250,6 +261,8 @@ class Accounts:
         indexes = [self.nominated] if grant.promised else []
         if any(slot.state == "ending" for slot in grant.slots):
             indexes.append(self.leaving)
+        if entry.in_booking:
+            indexes.append(self.in_booking)
         for index in indexes:
             if sign > 0:
                 index[grant.id] = entry

@@ -88,6 +88,9 @@ class FutureReservations(Protocol):
     def invalidate(self) -> None:
         """Have the next `refresh` compute the curves' reservations again."""
 
+    def refresh_bookings(self) -> bool:
+        """Bring the scheduler's `BookingWindows` up to date, before its accounts. Return whether it has changed."""
+
     def refresh(self) -> bool:
         """Bring the curves' reservations up to date, outside any transaction. Return whether they may have changed."""
 

@@ -12,6 +12,7 @@ from gpuslice_placer.engine.placement.exact_search import Budget, GangAssignment
 from gpuslice_placer.engine.placement.solver import PlacementSolver
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
+from gpuslice_placer.engine.queues.booking_windows import Window
 from gpuslice_placer.engine.queues.safer_host import on_safer_host
 from gpuslice_placer.engine.queues.tree import QuotaCounter
 
@@ -84,11 +85,54 @@ def place_within_limits(
     only: Array | None = None,
     *,
     soon: bool = False,
+    start: float | None = None,
 ) -> GangAssignment | QuotaCounter | None:
     """Return a placement within the grant's limits; or the limit that is in the way; or None if there is no room.
 
     `only` is a mask of the hosts that may be used. With `soon`, ending work does not count against the limits.
+    The placement keeps out of the bookings that are closed to the grant at `start`, which by default is now.
     """
+    booked = accounts.booked
+    if not booked:
+        return _place_by_preference(accounts, solver, entry, budget, only, soon=soon)
+
+    def place_outside(windows: list[Window]) -> GangAssignment | QuotaCounter | None:
+        with booked.outside(windows, only) as hosts, Transaction(accounts.state.host_index) as transaction:
+            if soon and accounts.in_booking and not booked.usable_by(entry.grant, booked.now):
+                _block_owners_gpus(accounts, transaction)
+            return _place_by_preference(accounts, solver, entry, budget, hosts, soon=soon)
+
+    closed = booked.closed_to(entry.grant, start)
+    found = place_outside(closed)
+    if entry.grant.replica and not isinstance(found, list):
+        fewer = booked.closed_to(entry.grant, start, last_resort=True)
+        if len(fewer) < len(closed):
+            return place_outside(fewer)
+    return found
+
+
+def _block_owners_gpus(accounts: Accounts, transaction: Transaction) -> None:
+    """Block the GPUs on which preemptible work runs in its own booking, so that no borrower preempts it.
+
+    The owner would take the room back at once.
+    """
+    for owner in accounts.in_booking.values():
+        if owner.grant.request.preemptible:
+            for charge_by_gpu in accounts.places(owner).values():
+                for gpu in charge_by_gpu:
+                    transaction.block_gpu(gpu)
+
+
+def _place_by_preference(
+    accounts: Accounts,
+    solver: PlacementSolver,
+    entry: GrantAccount,
+    budget: Budget | None,
+    only: Array | None,
+    *,
+    soon: bool,
+) -> GangAssignment | QuotaCounter | None:
+    """Place the grant within its limits: off the GPUs that have failed it, and on a safer host, where it can be."""
     if entry.grant.faulted_gpus and (elsewhere := _avoid_faulted_gpus(accounts, solver, entry, budget, only, soon)):
         return elsewhere
     found = _place_within_limits(accounts, solver, entry, budget, only, soon=soon)

@@ -8,7 +8,9 @@ from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.reservation import Reservation
 from gpuslice_placer.engine.queues.tree import QuotaCounter
+from gpuslice_placer.engine.reservations.booking_calendar import BookingCalendar
 from gpuslice_placer.engine.reservations.curves import CurveReservations
+from gpuslice_placer.engine.reservations.maintenance import Departures
 from gpuslice_placer.engine.reservations.planned_jobs import PlannedJobs
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_placer.engine.serving.controller import ServiceController
@@ -18,21 +20,24 @@ from gpuslice_shared.base.units import format_duration
 class Calendar:
     """Merges the reservations of the services' curves and of the day plan, and defers grants until their start.
 
-    It implements `FutureReservations`, and that protocol documents the methods.
+    It implements `FutureReservations`, and that protocol documents the methods. It also keeps the bookings' time.
     """
 
     def __init__(self, scheduler: Scheduler, controller: ServiceController) -> None:
+        self._scheduler = scheduler
         self._state = scheduler.state
         self._clock = scheduler.clock
         self.curves = CurveReservations(scheduler, controller)
         self.planned_jobs = PlannedJobs(scheduler, self.curves)
+        self._bookings = BookingCalendar(scheduler)
+        self._departures = Departures(scheduler)
         self._deferred: list[tuple[float, str]] = []  # A heap of the times at which grants may start, with their ids.
 
     @property
     def wake_at(self) -> float:
         """The next time at which `tick` has something to do."""
         next_start = self._deferred[0][0] if self._deferred else inf
-        return min(next_start, self.planned_jobs.wake_at)
+        return min(next_start, self.planned_jobs.wake_at, self._bookings.wake_at, self._departures.wake_at)
 
     @property
     def active(self) -> bool:
@@ -57,9 +62,17 @@ class Calendar:
     def account_changed(self, old: GrantAccount | None, new: GrantAccount | None) -> None:
         self.curves.account_changed(old, new)
         self.planned_jobs.account_changed(old, new)
+        if new:
+            self._departures.watch(new.grant)
 
     def invalidate(self) -> None:
         self.curves.invalidate()
+
+    def refresh_bookings(self) -> bool:
+        changed = self._bookings.refresh()
+        if changed:
+            self.curves.invalidate()
+        return changed
 
     def refresh(self) -> bool:
         return self.curves.refresh()
@@ -90,6 +103,9 @@ class Calendar:
             _, grant_id = heapq.heappop(self._deferred)
             self._state.mark_grant_dirty(grant_id)
         self.planned_jobs.tick()
+        if self._state.bookings:
+            self._scheduler.sync()  # That sets the timers of the work that new maintenance bears on.
+        self._departures.tick()
 
     def defers(self, entry: GrantAccount) -> bool:
         until = entry.grant.earliest or -inf

@@ -6,9 +6,10 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
+from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.cluster.transaction import Transaction
 from gpuslice_placer.engine.model.demand import Demand
-from gpuslice_placer.engine.model.records import Grant, Service, Slot
+from gpuslice_placer.engine.model.records import Grant, Replica, Service, Slot, replace
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.transaction import amounts_of
@@ -174,7 +175,7 @@ class CurveSimulator:
             self._placements_left -= 1
             level = len(replicas)
             within_limits = all((level + 1) * charge[counter.scope] <= counter.limit for counter in entry.limits)
-            assignment = self._place(service.name, entry.demand, replicas, at) if within_limits else None
+            assignment = self._place_outside_bookings(entry, replicas, at) if within_limits else None
             if not assignment:
                 self._forecast.shortfalls[service.name, at] = wanted - level
                 return
@@ -194,18 +195,32 @@ class CurveSimulator:
         grant = Grant("", service.name, service.user, request, self._clock.now, 0)
         return self._scheduler.accounts.blank_account(grant, placement.demand(service, service.target))
 
-    def _place(self, name: str, demand: Demand, replicas: _Replicas, at: float) -> GangAssignment | None:
+    def _place_outside_bookings(self, entry: GrantAccount, replicas: _Replicas, at: float) -> GangAssignment | None:
+        """Place the next replica where the bookings will let it start at that time."""
+        booked, name = self._scheduler.booked, entry.grant.name
+        if not booked:
+            return self._place(name, entry.demand, replicas, at, None)
+        grant = replace(entry.grant, replica=Replica(name, 0, 0))
+        for last_resort in (False, True):
+            with booked.outside(booked.closed_to(grant, at, last_resort=last_resort)) as only:
+                if assignment := self._place(name, entry.demand, replicas, at, only):
+                    return assignment
+        return None
+
+    def _place(
+        self, name: str, demand: Demand, replicas: _Replicas, at: float, only: Array | None
+    ) -> GangAssignment | None:
         """Place the service's next replica: on the hosts of the earlier forecast if it fits there, or else anywhere."""
         place_replica = self._controller.placement.place_replica
         if earlier := self._earlier.get((name, len(replicas))):
             nearest = min(earlier, key=lambda replica: abs(replica.start - at))
             same_hosts = self._state.host_index.mask_of(slot.host for slot in nearest.slots)
-            if assignment := place_replica(demand, same_hosts, replicas):
+            if assignment := place_replica(demand, same_hosts if only is None else same_hosts & only, replicas):
                 return assignment
-        if assignment := place_replica(demand, None, replicas):
+        if assignment := place_replica(demand, only, replicas):
             return assignment
         # `place_replica` is greedy, so the full search may still find room for a gang.
-        return None if demand.simple else self._scheduler.solver.place(demand)
+        return None if demand.simple else self._scheduler.solver.place(demand, None, only)
 
     def _allocate(self, assignment: GangAssignment, demand: Demand) -> tuple[Slot, ...]:
         """Allocate the demand in the transaction, and return its slots."""

@@ -1,7 +1,7 @@
 """Turns the fleet's next day into a problem for the day-plan solver.
 
-The pending grants become the solver's jobs. All else is fixed: running work, forecast replicas and other reservations
-reduce the hosts' capacity and the queues' limits.
+The pending grants become the solver's jobs. All else is fixed: running work, forecast replicas, bookings and other
+reservations reduce the hosts' capacity and the queues' limits.
 """
 
 from collections.abc import Sequence
@@ -138,6 +138,10 @@ class PlanInput:
                     used_by_curves[position, steps] = True
                 else:
                     reserved[steps] += 1
+        for window in self._scheduler.booked.windows:  # A booked GPU counts once too, whatever else is on it.
+            steps = self._steps_between(window.starts_at - self.at, window.ends_at - self.at)
+            for uuid in window.gpus.get(host.name, frozenset()) & host.by_uuid.keys():
+                used_by_curves[host.by_uuid[uuid].position, steps] = True
         for position, until in busy.items():
             used_by_curves[position, :until] = False
         reserved += used_by_curves.sum(0)

@@ -137,6 +137,10 @@ class PlannedJobs:
         grant = entry.grant
         if not (self._scheduler.config.planning.enabled and grant.waits and entry.time_limit <= _MAX_TIME_LIMIT_S):
             return False
+        # The solver sees booked room as taken. Work that may use it goes by fair order, so that it can.
+        booked = self._scheduler.booked
+        if booked.has_booking(grant) or (grant.request.preemptible and booked.has_owners):
+            return False
         # The solver knows only jobs of whole GPUs whose members are alike.
         need, *other_needs = entry.demand.counts
         if grant.replica or other_needs or not (need.whole and need.gpus > 0):
@@ -332,4 +336,5 @@ class PlannedJobs:
             counts = None if follows_only_curve(service) else (service.wanted, service.fixed)
             services.append((name, id(service.spec), counts))
         capacity = tuple(self._scheduler.accounts.capacity.total)
-        return self._scheduler.config_version, self._state.records_version, capacity, services
+        versions = self._scheduler.config_version, self._state.records_version, self._scheduler.booked.version
+        return versions, capacity, services

@@ -8,6 +8,7 @@ from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.placement.batch import Batcher
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.queues.account import GrantAccount
+from gpuslice_placer.engine.queues.booking_windows import gpus_by_host
 from gpuslice_placer.engine.queues.capacity import SLACK
 from gpuslice_placer.engine.queues.reservation import book_reservations, nominations
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction, amounts_of, exceeded_limit
@@ -19,26 +20,41 @@ def start_together(scheduler: Scheduler, grant_ids: list[str], now: float) -> No
     scheduler.sync()
     accounts, admission, pending = scheduler.accounts, scheduler.admission, scheduler.pending
     entries = [accounts.entries[grant_id] for grant_id in grant_ids]
-    entries = [entry for entry in entries if not entry.planned]
+    booked = accounts.booked
+    # Owners go to their booked room, which `serve_owners` sees to.
+    entries = [entry for entry in entries if not (entry.planned or (booked and booked.usable_by(entry.grant, now)))]
     if not entries:
         return
     batch = np.zeros(len(pending.alive), bool)
-    batch[[pending.rows[grant_id] for grant_id in grant_ids]] = True
-    batch &= ~pending.planned
+    batch[[pending.rows[entry.grant.id] for entry in entries]] = True
     order = _in_fair_order(scheduler, entries, batch, now)
     reservations = nominations(accounts.state, now, accounts.state.nominations, entries[0].grant)
     reservations += admission.reservations(EVERY_HOST, now, among=~batch)
     reservations += scheduler.future.reservations
     with QuotaTransaction(accounts) as transaction:
         book_reservations(transaction, accounts.state, reservations)
+        _block_booked_gpus(scheduler, transaction, order)
         plans = _place_jointly(scheduler, order) if order else []
     for entry, plan in zip(order, plans, strict=False):
         accounts.state.steps.take()
-        if not plan:
+        if not plan or booked.in_the_way(entry.grant, plan):
             continue
         amounts = amounts_of(accounts, plan)
         if not exceeded_limit(entry, amounts) and not admission.check_reserved_quota(entry, amounts, now):
             scheduler.start(entry, plan)
+
+
+def _block_booked_gpus(scheduler: Scheduler, transaction: QuotaTransaction, order: list[GrantAccount]) -> None:
+    """Block the GPUs of the bookings that have begun, or are closed to any of the grants. The cycle fills those."""
+    booked, hosts = scheduler.booked, scheduler.state.hosts
+    if not booked:
+        return
+    unlike = {(entry.booking_terms, entry.max_hold): entry.grant for entry in order}
+    closed = [window for grant in unlike.values() for window in booked.closed_to(grant)]
+    for name, uuids in gpus_by_host([*closed, *booked.current]).items():
+        for gpu in hosts[name].gpus if name in hosts else ():
+            if gpu.uuid in uuids:
+                transaction.block_gpu(gpu)
 
 
 def _place_jointly(scheduler: Scheduler, order: list[GrantAccount]) -> list[GangAssignment | None]:

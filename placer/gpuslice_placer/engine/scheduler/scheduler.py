@@ -26,10 +26,12 @@ from gpuslice_placer.engine.preemption.victim_search import PreemptionPlan
 from gpuslice_placer.engine.preemption.worth import describe
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
+from gpuslice_placer.engine.queues.booking_windows import BookingWindows
 from gpuslice_placer.engine.queues.future import FutureReservations
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction
 from gpuslice_placer.engine.queues.tree import QuotaCounter
 from gpuslice_placer.engine.queues.usage_history import UsageHistory
+from gpuslice_placer.engine.scheduler.booking_owners import serve_owners
 from gpuslice_placer.engine.scheduler.cycle import Cycle
 from gpuslice_shared.spec.request import Request
 
@@ -93,6 +95,8 @@ class Scheduler:
         self._learner = learner
         self.usage_history = UsageHistory(None)
         self.round_robin = UserRoundRobin()
+        self.booked = BookingWindows(self.state, self.clock)
+        self._owners_served_at: object = None  # The inputs of the last `serve_owners`.
         self.config_version = 0  # Rises with each `reconfigure`.
         self.steps_for_cycle: float = inf  # Only an owner who runs the overrun cycles may lower this.
         self.steps_for_victims: float = inf  # See `Cycle`.
@@ -105,7 +109,8 @@ class Scheduler:
         self.config_version += 1
         self.future = future
         self.usage_history = self.usage_history.carried_over(config.usage_half_life, self.clock.now)
-        self.accounts = Accounts(self.state, config, self.usage_history, future)
+        self.booked.config = config
+        self.accounts = Accounts(self.state, config, self.usage_history, future, self.booked)
         self.pending = PendingIndex(self.accounts, self.round_robin)
         self.admission = Admission(self.accounts, self.pending, self.solver, future)
         self.preemptor = Preemptor(self.admission)
@@ -128,6 +133,9 @@ class Scheduler:
 
     def sync(self) -> None:
         """Bring the accounts, the indexes and the future reservations up to date with the records."""
+        if self.future.refresh_bookings():
+            self._inputs_changed = True
+            self.pending.unschedulable[:] = False
         while True:
             for old, new in self.accounts.sync(self.clock.now):
                 self.state.steps.count()
@@ -271,6 +279,7 @@ class Scheduler:
         """Start the pending grants that now may, and give each new one that stays behind a reason or a refusal."""
         self.future.tick()
         self.sync()
+        self._serve_owners()
         if self.overrun:
             self._start_nominated()  # This needs no search.
         elif self.pending:
@@ -285,6 +294,20 @@ class Scheduler:
         else:
             self.state.freed_hosts.clear()
         self.future.set_alarm()
+
+    def _serve_owners(self) -> bool:
+        """Give bookings' owners their room, if anything has changed since the last time. Return whether any got some.
+
+        This goes on during an overrun, since its searches are small and a booking must begin on time.
+        """
+        if not (self.booked.current and self.pending):
+            return False
+        inputs = self.config_version, self.accounts.version, self.state.version, self.booked.version
+        if inputs == self._owners_served_at:
+            return False
+        self._owners_served_at = inputs
+        with self.state.steps.limit(inf):
+            return serve_owners(self, self.admission, self.clock.now)
 
     def begin_shadow_cycle(self) -> None:
         """Clear the triggers that have fired so far, since a shadow engine is about to run a cycle for them."""
@@ -359,6 +382,8 @@ class Scheduler:
             self._run_cycles(preemption=False)
             self.answer([grant_id for grant_id in transient if grant_id in self.unanswered])
         self._run_cycles(preemption=True)
+        if self._serve_owners():  # The cycle may have withdrawn a nomination, or started one for a borrower.
+            self._run_cycles(preemption=True)
         if self.unanswered:
             self.answer(list(self.unanswered))
 
@@ -455,7 +480,9 @@ class Scheduler:
         for entry in [entry for entry in self.accounts.nominated.values() if entry.grant.state == "pending"]:
             fits = self._nominated_slots_fit(entry)
             exceeded = _limits_exceeded_by_nomination(entry)
-            if fits and not exceeded and not self.accounts.is_forbidden(entry):
+            if self.booked.in_the_way(entry.grant, entry.grant.promised):  # The victims took too long to exit.
+                self.lifecycle.withdraw_nomination(entry.grant)
+            elif fits and not exceeded and not self.accounts.is_forbidden(entry):
                 self.lifecycle.start_nominated(entry.grant)
             elif not self._awaits_an_exit(entry, exceeded):
                 self.lifecycle.withdraw_nomination(entry.grant)

@@ -181,7 +181,7 @@ class Submitter:
     def _nothing_competes(self, entry: GrantAccount) -> bool:
         """Whether no other grant, reservation or time bears on the grant's start, so that it needs no cycle."""
         scheduler, request = self._scheduler, entry.grant.request
-        if scheduler.pending or scheduler.accounts.nominated or scheduler.future.active:
+        if scheduler.pending or scheduler.accounts.nominated or scheduler.future.active or scheduler.booked:
             return False
         return not (request.earliest or request.deadline or scheduler.future.is_planned(entry))
 

@@ -25,6 +25,7 @@ class ReplacementCause(Enum):
     TIME_LIMIT = "its queue's time limit is near"
     MEMBER_ENDED = "one of its members has ended"
     HOST_DRAINED = "host {host} is being drained"
+    MAINTENANCE = "maintenance is about to begin where it runs"
     GPU_OUT_OF_SERVICE = "its GPU is out of service"
     OUTDATED = "it is of another revision"
 
@@ -114,9 +115,10 @@ def replacement_cause(service: Service, grant: Grant, replica: Replica, seen: Ob
     """Return the foremost reason to replace an active replica, or None if it may stay."""
     if _host_is_silent(service, seen):
         return ReplacementCause.HOST_SILENT
-    # This is the one cause that is stored: the controller sets it when it has found the replica a host with a runner.
-    if replica.cause and replica.cause == ReplacementCause.NO_RUNNER.value:
-        return ReplacementCause.NO_RUNNER
+    # Only these two causes are stored. The controller sets the first when it has found the replica a host with a
+    # runner, and `Departures` sets the second.
+    if replica.cause in (ReplacementCause.NO_RUNNER.value, ReplacementCause.MAINTENANCE.value):
+        return ReplacementCause(replica.cause)
     if _time_limit_near_at(service, grant) <= seen.now:
         return ReplacementCause.TIME_LIMIT
     hosts = {host.name: host for host in seen.hosts}
@@ -206,7 +208,8 @@ def _record_readiness(lifecycle: Lifecycle, grant: Grant, replica: Replica, seen
     # The stored time is in the future if the clock has been set back.
     ready_since = seen.now if replica.ready_since is None else min(seen.now, replica.ready_since)
     # A replica whose runner has come back may stay after all, unless it has begun to leave.
-    cause = None if replica.leaves_at is None else replica.cause
+    may_stay = replica.leaves_at is None and replica.cause != ReplacementCause.MAINTENANCE.value
+    cause = None if may_stay else replica.cause
     if replica.was_ready and (ready_since, port, cause) == (replica.ready_since, replica.port, replica.cause):
         return grant  # This is the usual case, and `amend` would copy the record only to find it unchanged.
     return amend(lifecycle, grant, ready_since=ready_since, was_ready=True, port=port, cause=cause)

@@ -94,7 +94,7 @@ def _still_pending(live: Engine, grant: Grant) -> GrantAccount | None:
 def _allocate(
     live: Engine, transaction: QuotaTransaction, entry: GrantAccount, plan: GangAssignment, *, soon: bool
 ) -> GangAssignment | None:
-    """Allocate and charge the plan on the live hosts, and return it; or None if a filter or a limit now forbids it."""
+    """Allocate and charge the plan on the live hosts, and return it; or None if any rule now forbids it."""
     accounts = live.scheduler.accounts
     checked = []
     for assignment, (_, need) in zip(plan, entry.demand.members, strict=True):
@@ -103,6 +103,8 @@ def _allocate(
             return None
         checked.append(assignment._replace(host=host))
         transaction.allocate(checked[-1], need)
+    if accounts.booked.in_the_way(entry.grant, checked):
+        return None
     amounts = amounts_of(accounts, checked)
     if exceeded_limit(entry, amounts, soon=soon) or accounts.is_forbidden(entry):
         return None

@@ -18,6 +18,8 @@ from gpuslice_placer.engine.queues.transaction import QuotaTransaction
 
 # The simulation stops after so many steps. The waiters that it has not reached by then get no expected start.
 _MAX_STEPS = 200_000
+# Repeating bookings never run out of events. The simulation stops once no grant has changed for so many of them.
+_MAX_IDLE_BOOKING_EVENTS = 256
 
 
 @dataclass
@@ -36,7 +38,7 @@ def inputs(live: Engine) -> object:
     scheduler = live.scheduler
     scheduler.sync()
     versions = scheduler.accounts.version, live.state.version, scheduler.pending.turns_version
-    calendar = live.calendar.version, live.calendar.plan_version
+    calendar = live.calendar.version, live.calendar.plan_version, scheduler.booked.version
     # No counter covers held grants. Comparing the records is quick, since those that are unchanged are identical.
     return scheduler.config_version, versions, calendar, live.state.grants.copy()
 
@@ -96,12 +98,16 @@ class _Simulation:
         steps = engine.state.steps
         last_step = steps.used + _MAX_STEPS
         self._set_timers()
-        while self._waiters and steps.used < last_step:
+        booked = engine.scheduler.booked
+        last_change = booked.version
+        while self._waiters and steps.used < last_step and booked.version - last_change < _MAX_IDLE_BOOKING_EVENTS:
             steps.count()
             # The agents confirm all that has changed before the engine decides anything more.
             if not engine.state.changes:
                 engine.reconcile()
             if engine.state.changes:
+                if engine.state.changes.grants:
+                    last_change = booked.version
                 self._confirm([grant for _, grant in engine.take_changes().grants.values()])
                 continue
             self._note_starts()

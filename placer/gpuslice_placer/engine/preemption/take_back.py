@@ -1,0 +1,102 @@
+"""Placement in a booking's room for its owner, and the choice of the borrowers that must leave for that."""
+
+from dataclasses import replace
+
+from gpuslice_placer.engine.placement.exact_search import Budget, GangAssignment
+from gpuslice_placer.engine.placement.solver import PlacementSolver
+from gpuslice_placer.engine.preemption.candidates import victim
+from gpuslice_placer.engine.preemption.victim_search import PreemptionPlan
+from gpuslice_placer.engine.queues.account import GrantAccount
+from gpuslice_placer.engine.queues.accounts import Accounts
+from gpuslice_placer.engine.queues.booking_windows import START_SLACK_S, gpus_by_host
+from gpuslice_placer.engine.queues.reservation import book_reservations, nominations
+from gpuslice_placer.engine.queues.transaction import QuotaTransaction, place_within_limits
+
+_PLACEMENT_BUDGET = 2000  # Steps of the placement solver for one try.
+_MAX_SPARING_TRIES = 32  # Of more victims than this, only the costliest are tested for whether they must really go.
+
+
+class OwnRoom:
+    """The booked room that one pending grant may use now. Quotas do not apply there, but limits do."""
+
+    def __init__(self, accounts: Accounts, solver: PlacementSolver, entry: GrantAccount) -> None:
+        self._accounts = accounts
+        self._solver = solver
+        self._now = accounts.booked.now
+        grant = entry.grant
+        self.windows = accounts.booked.usable_by(grant, self._now)
+        self.entry = replace(entry, counters=accounts.tree.counters(grant.request.queue, grant.user, guaranteed=False))
+
+    def free_place(self) -> GangAssignment | None:
+        """Return a placement on booked room that is free now."""
+        state = self._accounts.state
+        if not self.windows or self._accounts.is_forbidden(self.entry):
+            return None
+        with QuotaTransaction(self._accounts) as transaction:
+            nominated = nominations(state, self._now, gpus_by_host(self.windows), self.entry.grant)
+            book_reservations(transaction, state, nominated)
+            return self._place(soon=False)
+
+    def take_back(self) -> PreemptionPlan | None:
+        """Return a placement on lent room, with the borrowers in its way. None is stopped that could stay.
+
+        Fair shares, priorities and `min_runtime` protect no borrower, since the room was only lent.
+        """
+        if not self.windows or self._accounts.is_forbidden(self.entry):
+            return None
+        borrowers = self._borrowers()
+        if not (borrowers or self._accounts.leaving):
+            return None
+        plan = self._place_without(borrowers)
+        if plan is None:
+            return None
+        # Find the shortest run of the cheapest borrowers that makes room.
+        too_few, enough = -1, len(borrowers)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            if found := self._place_without(borrowers[:middle]):
+                enough, plan = middle, found
+            else:
+                too_few = middle
+        victims = borrowers[:enough]
+        hosts = {choice.host.name for choice in plan}
+        on_its_hosts = [each for each in victims if any(slot.host in hosts for slot in each.grant.slots)]
+        if len(on_its_hosts) < len(victims) and (found := self._place_without(on_its_hosts)):
+            victims, plan = on_its_hosts, found
+        for spared in victims[::-1][:_MAX_SPARING_TRIES]:
+            others = [each for each in victims if each is not spared]
+            if found := self._place_without(others):
+                victims, plan = others, found
+        return PreemptionPlan(victims, plan, moves=[])
+
+    def _borrowers(self) -> list[GrantAccount]:
+        """Return the preemptible work in the room that is not itself in a booking, the cheapest to stop first."""
+        accounts, state = self._accounts, self._accounts.state
+        found = {}
+        for name in gpus_by_host(self.windows).keys() & state.hosts.keys():
+            for slot in state.hosts[name].slots.values():
+                entry = accounts.entries.get(state.owners.get(slot.id, ""))
+                if entry and slot.running and self._is_borrower(entry):
+                    found[entry.grant.id] = entry
+        return sorted(found.values(), key=lambda entry: victim(entry, self._now).cost)
+
+    def _is_borrower(self, entry: GrantAccount) -> bool:
+        grant = entry.grant
+        if entry.in_booking or not (grant.request.preemptible and grant.running):
+            return False
+        # If the owner could no longer end with the booking once the borrower's grace is over, the stop would be wasted.
+        owner_ends_at = self._now + (grant.request.grace or 0) + self.entry.time_limit - START_SLACK_S
+        return any(owner_ends_at <= window.ends_at and window.touches(grant.slots) for window in self.windows)
+
+    def _place_without(self, victims: list[GrantAccount]) -> GangAssignment | None:
+        with QuotaTransaction(self._accounts) as transaction:
+            transaction.look_ahead()
+            for entry in victims:
+                transaction.evict_grant(entry)
+            return self._place(soon=True)
+
+    def _place(self, *, soon: bool) -> GangAssignment | None:
+        accounts = self._accounts
+        with accounts.booked.inside(self.windows) as only:
+            plan = place_within_limits(accounts, self._solver, self.entry, Budget(_PLACEMENT_BUDGET), only, soon=soon)
+        return plan if isinstance(plan, list) else None
