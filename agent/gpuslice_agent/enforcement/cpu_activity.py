@@ -8,6 +8,7 @@ include the children that it has waited for, so commands that start and end betw
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from math import inf
 from typing import NamedTuple
 
 from gpuslice_agent.enforcement.attribution import Attribution
@@ -26,9 +27,10 @@ class _Sample(NamedTuple):
     """A slot's CPU counters at one time, in seconds."""
 
     at: float
-    quiet_since: float
     cgroups: float
     processes: dict[Proc, float]
+    busy_at: float = -inf  # The time of the last sample that showed work.
+    is_quiet: bool = False  # Whether there is an earlier sample, and no work was done since that.
 
 
 class CpuActivity:
@@ -40,10 +42,10 @@ class CpuActivity:
         self._slot_by_pid: dict[int, str | None] = {}  # Every process on the host, so that each is attributed once.
         self._listed_at = 0.0
 
-    def quiet_seconds(self, slot_id: str) -> float:
-        """Return for how long, up to its last sample, the slot's CPUs have not been busy."""
+    def quiet_seconds(self, slot_id: str, now: float) -> float:
+        """Return how long ago the slot's CPUs were last seen busy, or infinity if never. It is 0 until one can tell."""
         sample = self._samples.get(slot_id)
-        return sample.at - sample.quiet_since if sample else 0
+        return now - sample.busy_at if sample and sample.is_quiet else 0
 
     def sample(self, slots: Collection[SlotRecord], now: float) -> None:
         """Read the counters of these slots, and forget all others. Without slots, this reads nothing."""
@@ -57,10 +59,10 @@ class CpuActivity:
         for slot in slots:
             slot_id = slot.spec.id
             pids = {*marked.get(slot_id, ()), *self._family(slot)}
-            sample = _Sample(now, now, _cgroup_seconds(slot), dict(filter(None, map(procs.cpu_seconds, pids))))
-            before = earlier.get(slot_id)
-            if before and _seconds_used(before, sample) < _BUSY_CPUS * (now - before.at):
-                sample = sample._replace(quiet_since=before.quiet_since)
+            sample = _Sample(now, _cgroup_seconds(slot), dict(filter(None, map(procs.cpu_seconds, pids))))
+            if before := earlier.get(slot_id):
+                is_quiet = _seconds_used(before, sample) < _BUSY_CPUS * (now - before.at)
+                sample = sample._replace(is_quiet=is_quiet, busy_at=before.busy_at if is_quiet else now)
             self._samples[slot_id] = sample
 
     def _marked_pids(self) -> dict[str, list[int]]:

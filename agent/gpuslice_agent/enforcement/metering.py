@@ -137,7 +137,7 @@ class UsageMeter:
         gpus_idle = min(self._idle_seconds(trends.get(at)) for at in every)
         return Use(
             seconds=round(min(slot.tallies[at].seconds for at in every)),
-            idle_seconds=int(min(gpus_idle, self._cpus.quiet_seconds(slot.spec.id))),
+            idle_seconds=int(min(gpus_idle, self._cpus.quiet_seconds(slot.spec.id, time.monotonic()))),
             devices=tuple(_device_use(slot.tallies[at], trends.get(at)) for at in every),
         )
 

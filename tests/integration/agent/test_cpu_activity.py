@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import suppress
+from math import inf
 
 import pytest
 
@@ -38,9 +39,9 @@ async def test_cpu_work_is_seen_without_a_scope(rig, script):
         await eventually(lambda: cpu_seconds(pid) > before + 0.06)
         os.kill(pid, signal.SIGSTOP)
         cpus.sample(slots.values(), 1)
-        assert (cpus.quiet_seconds("busy"), cpus.quiet_seconds("quiet")) == (0, 1)
+        assert (cpus.quiet_seconds("busy", 2), cpus.quiet_seconds("quiet", 2)) == (0, inf)
         cpus.sample(slots.values(), 11)
-        assert (cpus.quiet_seconds("busy"), cpus.quiet_seconds("quiet")) == (10, 11)
+        assert (cpus.quiet_seconds("busy", 12), cpus.quiet_seconds("quiet", 12)) == (11, inf)
     finally:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
@@ -57,8 +58,8 @@ async def test_the_counter_of_a_scope_shows_work_that_no_process_accounts_for(ri
     for now, used in ((0, 5_000_000), (10, 5_100_000), (20, 6_100_000)):
         (folder / "cpu.stat").write_text(f"usage_usec {used}\nuser_usec {used}\nsystem_usec 0\n")
         cpus.sample([slot], now)
-        quiet.append(cpus.quiet_seconds("s"))
-    assert quiet == [0, 10, 0]
+        quiet.append(cpus.quiet_seconds("s", now))
+    assert quiet == [0, inf, 0]
 
 
 async def test_the_agent_reports_no_idle_time_for_a_slot_with_a_busy_cpu(rig):
