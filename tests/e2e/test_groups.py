@@ -138,6 +138,16 @@ def test_a_waiter_that_its_queue_could_never_admit_is_told_what_would_work(clust
     assert grant.never_admitted.endswith(f"request; {advice}.") if advice else grant.never_admitted is None
 
 
+def test_a_waiter_that_its_booking_could_take_is_not_warned(cluster):
+    cluster.cli("booking", "create", "paper", "--user", "bea", "--gpus", "3", "--from", "2d", "--for", "2h")
+    with Client(token_config(cluster, "bea")) as bea:
+        for gpus, time_limit, is_warned in ((3, "1h", False), (4, "1h", True), (3, "3h", True)):
+            grant = bea.get(bea.submit(wait=True, gpus=gpus, time_limit=time_limit).id)
+            bea.release(grant.id)
+            assert bool(grant.never_admitted) == is_warned
+    cluster.cli("booking", "delete", "paper")
+
+
 def test_run_says_so_at_once_and_still_waits(cluster):
     env = {"GPUSLICE_CONFIG": str(config_for(cluster, "local"))}
     run = cluster.spawn(*GPUSLICE, "run", "--name", "stuck", "--queue", "default", "--", "true", env=env)

@@ -1,9 +1,12 @@
 """The warning for a pending request that its queue's present settings could never admit, and what would work."""
 
 from dataclasses import replace
+from itertools import islice
+from math import inf
 from shlex import quote
 
 from gpuslice_placer.engine.engine import Engine
+from gpuslice_placer.engine.model.demand import BILLION
 from gpuslice_placer.engine.model.membership import QueueAccess
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_shared.base.errors import BadInput
@@ -18,7 +21,7 @@ def never_admitted(engine: Engine, grant: Grant, access: QueueAccess) -> str | N
     """Return the warning, or None unless the grant is pending in a queue that would refuse it on an idle fleet."""
     if grant.state != "pending" or grant.promised or not engine.config.queues:
         return None
-    if not _is_ruled_out(engine, grant):
+    if not _is_ruled_out(engine, grant) or _could_use_a_booking(engine, grant):
         return None
     if flags := _flags_that_work(engine, grant, access):
         advice = " or ".join(f"`{each}`" for each in flags) + " would work"
@@ -36,6 +39,21 @@ def _is_ruled_out(engine: Engine, grant: Grant) -> bool:
     return any(spec.pool for _, spec in engine.config.lineage(grant.request.queue))
 
 
+def _could_use_a_booking(engine: Engine, grant: Grant) -> bool:
+    """Whether its user or queue has a booking that is long and large enough for it. There it needs no quota."""
+    request, accounts = grant.request, engine.scheduler.accounts
+    if request.time_limit is None:
+        return False
+    queues = dict(engine.config.lineage(request.queue))
+    gpus = accounts.min_charge(accounts.blank_account(grant))[0] / BILLION
+    for booking in engine.state.bookings.values():
+        is_owner = booking.user == grant.user if booking.user else booking.queue in queues
+        is_enough = request.time_limit <= booking.duration and gpus <= (booking.gpus or inf)
+        if is_owner and is_enough and booking.next_occurrence(engine.now + request.time_limit):
+            return _could_be_admitted(engine, grant, request.model_copy(update={"preemptible": True}))
+    return False
+
+
 def _flags_that_work(engine: Engine, grant: Grant, access: QueueAccess) -> list[str]:
     """Return alternatives with which the request could be admitted. Those that change the least are preferred."""
     asked = grant.asked or grant.request
@@ -50,7 +68,8 @@ def _flags_that_work(engine: Engine, grant: Grant, access: QueueAccess) -> list[
             (flags for flags, fields in _changes(engine, asked, queue) if works(fields | {"queue": queue})), None
         )
 
-    found = [f"--queue {quote(queue)}" for queue in others if works({"queue": queue})][:_MAX_QUEUES_NAMED]
+    admitting = (queue for queue in others if works({"queue": queue}))
+    found = [f"--queue {quote(queue)}" for queue in islice(admitting, _MAX_QUEUES_NAMED)]
     if access.may_use(own) and (flags := first_change(own)):
         found.append(flags)
     if found:
