@@ -16,7 +16,6 @@ _DEFAULT_KEYS = ("queue", "user")
 _NO_GPU = "(none)"  # The model of work that had no GPU.
 _PERCENTILES = {"wait_p50_seconds": 50, "wait_p90_seconds": 90, "wait_p99_seconds": 99}
 _FEW_WAITS = 100  # Up to this number, sorting in Python is quicker than a call of numpy.
-_GPU_NANOSECOND = GPU_HOUR // (3600 * 10**9)
 
 
 class _Usage:
@@ -54,7 +53,7 @@ class _Usage:
         if since <= run.ended_at <= until:
             self.outcomes[run.outcome] = self.outcomes.get(run.outcome, 0) + 1
             if run.outcome == "preempted":
-                self.lost += round(max(0, run.gpu_seconds - run.saved_gpu_seconds) * 10**9) * _GPU_NANOSECOND
+                self.lost += round(max(0, run.gpu_seconds - run.saved_gpu_seconds) * (GPU_HOUR // 3600))
 
     def include(self, other: "_Usage") -> None:
         """Add another row's sums to these."""

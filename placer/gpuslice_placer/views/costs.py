@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuslice_placer.engine.model.gpu_hour_prices import PriceList
 from gpuslice_placer.engine.model.records import UNKNOWN_MODEL, Run
 
-_TICKS_PER_SECOND = 10**6
+_TICKS_PER_SECOND = 2**32  # Every time of the placer's clock, which is a float, is a whole number of these.
 _PARTS_PER_GPU = 10**15
 _PARTS_PER_PRICE = 10**9
 # The units in which GPU time and money are summed.
