@@ -4,6 +4,7 @@ import json
 from contextlib import aclosing
 
 from gpuslice_placer.api.paging import Parts
+from gpuslice_placer.engine.model.records import HOURS_ONLY
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.store.history import NEWEST_GRANT, EndedFilter
 from gpuslice_placer.views import fleet_file
@@ -14,7 +15,7 @@ from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.states import LIVE_STATES, STATES
 
-MAX_ENDED_GRANTS = 100_000  # An export holds its grants in the placer's memory, in order to sort them.
+_MAX_RECORDS = 100_000  # Of ended grants, and of runs. An export holds them in the placer's memory, to sort them.
 _END_STATES = [state for state in STATES if state not in LIVE_STATES]
 
 
@@ -62,8 +63,11 @@ class ExportApi:
         return self._parts(export, end)
 
     async def _add_runs(self, export: EventExport, since: float, now: float) -> None:
+        count = 0
         async with aclosing(self._writer.reader.runs(since, now, ())) as batches:
             async for runs in batches:
+                count += sum(run.outcome not in HOURS_ONLY for run in runs)
+                _check_count(count)
                 for run in runs:
                     export.add_run(run)
 
@@ -81,5 +85,5 @@ class ExportApi:
 
 
 def _check_count(count: int) -> None:
-    if count > MAX_ENDED_GRANTS:
-        raise BadInput(f"since: an export takes at most {MAX_ENDED_GRANTS:,} ended grants; choose a shorter period")
+    if count > _MAX_RECORDS:
+        raise BadInput(f"since: an export takes at most {_MAX_RECORDS:,} runs or ended grants; choose a later time")

@@ -193,8 +193,8 @@ class Replay:
         if event.op == "acquire":
             grants = engine.acquire(self._with_predecessors(submissions), dry_run=bool(event.dry_run))
             if not event.dry_run:
-                for grant, request in zip(grants, event.requests or (), strict=True):
-                    self._fleet.workloads.add(grant, request)
+                for made, request in zip(grants, event.requests or (), strict=True):
+                    self._fleet.workloads.add(made, request)
             return grants
         if not event.name:
             return []

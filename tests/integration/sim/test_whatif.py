@@ -184,6 +184,7 @@ def test_an_exported_fleet_file_gives_the_same_hosts_settings_and_bookings(tmp_p
     ]
     booking = {"name": "c", "queue": "lab", "gpus": 2, "from": "2027-03-02T14:00", "for": "2h", "every": "week"}
     settings = {"queues": {"lab": {"quota": 4, "max_grace": 0, "models": {"h100": 2}}}, "planning": True}
+    settings["prices"] = {"h100": 2.0, "rtx 4090": 0.3}
     fleet = Fleet.parse({"hosts": hosts, "bookings": [booking | {"time_zone": "Europe/Paris"}]} | settings)
     engine = Replay(fleet).engine
     entries = [fleet_file.host_entry(name, host.inventory) for name, host in engine.state.hosts.items()]
