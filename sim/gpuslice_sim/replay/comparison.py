@@ -47,7 +47,7 @@ def outcome_of(
 ) -> Outcome:
     """Replay an exported history, whose requests all have different names, and account for the period."""
     runs: list[Run] = []
-    replay = Replay(fleet, runs)
+    replay = Replay(fleet, runs, check_members=False)  # The placer has already let each request into its queue.
     queue_of: dict[str, str] = {}
     unknown_queues = set()
     errors = []

@@ -45,8 +45,12 @@ from gpuslice_sim.replay.sweeps import live_sweep
 class Replay:
     """An offline fleet that takes events one at a time, and keeps a summary of what came of them."""
 
-    def __init__(self, fleet: Fleet, runs: list[Run] | None = None) -> None:
-        """Build the fleet. If `runs` is given, the accounting record of each run that ends is added to it."""
+    def __init__(self, fleet: Fleet, runs: list[Run] | None = None, *, check_members: bool = True) -> None:
+        """Build the fleet. If `runs` is given, the accounting record of each run that ends is added to it.
+
+        Without `check_members`, queues' `users` and `groups` neither choose a request's queue nor bar it.
+        """
+        self._check_members = check_members
         self._fleet = OfflineFleet(fleet)
         self._fleet.runs = runs
         self.engine = self._fleet.engine
@@ -80,7 +84,8 @@ class Replay:
         Without `explain`, the reasons of pending grants are not brought up to date, which saves time.
         """
         engine = self.engine
-        event = with_queues(event, engine.config, self._user)
+        if self._check_members:
+            event = with_queues(event, engine.config, self._user)
         if own := self._own_among_namesakes(event.name or ""):
             event = event.model_copy(update={"name": own.id})
         submissions = [Submission(request.plain(), request.user or self._user) for request in event.requests or ()]
