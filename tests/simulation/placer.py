@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 
 from gpuslice_placer.agent_link import AgentLink
+from gpuslice_placer.api.bookings import BookingApi
 from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.engine.handlers import hosts
@@ -24,12 +25,13 @@ class Store:
 
     def __init__(self, world):
         self._world, self.term, self.hosts, self.grants, self.sweeps = world, 0, {}, {}, {}
+        self.bookings, self.meters = {}, {}
         self.history = self
 
     def backup(self):
         other = Store(self._world)
         other.term, other.hosts, other.grants = self.term, dict(self.hosts), dict(self.grants)
-        other.sweeps = dict(self.sweeps)
+        other.sweeps, other.bookings, other.meters = dict(self.sweeps), self.bookings, self.meters
         return other
 
     def repair(self, random):
@@ -45,7 +47,7 @@ class Store:
         self._world.seen["repaired row"] += bool(rows)
 
     def booking_meters(self):
-        return {}
+        return self.meters
 
     def price_lists(self):
         return []
@@ -59,7 +61,7 @@ class Store:
 
     def load(self):
         grants, sweeps = ([each for each in rows.values() if each.live] for rows in (self.grants, self.sweeps))
-        return Loaded(self.hosts, grants, [], sweeps)
+        return Loaded(self.hosts, grants, [], sweeps, list(self.bookings.values()))
 
     def require_lead(self):
         pass
@@ -90,6 +92,9 @@ class Store:
         self.hosts = self.hosts | {name: record for name, (_, record) in changes.hosts.items()}
         self.grants |= {key: grant for key, (_, grant) in changes.grants.items()}
         self.sweeps |= {key: sweep for key, (_, sweep) in changes.sweeps.items() if sweep}
+        bookings = self.bookings | {name: booking for name, (_, booking) in changes.bookings.items()}
+        self.bookings = {name: booking for name, booking in bookings.items() if booking}
+        self.meters = {name: meter for name, meter in (self.meters | changes.booking_meters).items() if meter}
         self._world.committed(changes)
         CURRENT.get().step("after commit")
 
@@ -123,6 +128,7 @@ class Placer:
         self.writer = writer = Writer(self.store, "best-fit", CONFIG, self._clock or self._clock_at_boot())
         self._clock = None
         writer.reader = self.store
+        self.bookings = BookingApi(writer)
         link, self.service = (
             AgentLink(writer, BrokerConfig(username="u", password="p")),
             GrantApi(writer, ChangeStream(writer), 100),

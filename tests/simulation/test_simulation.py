@@ -33,6 +33,8 @@ def test_nothing_is_overbooked_lost_or_destroyed_and_all_converges(first):
     assert {"booked growth", "growth without room", "shrunk", "enlarged"} <= seen.keys()
     assert {"start after a dependency", "refusal after a failure", "sweep at its cap"} <= seen.keys()
     assert {"retry", "cancelled with retries left"} <= seen.keys()
+    assert {"clash", "moved booking", "booking that cannot be kept"} <= seen.keys()
+    assert {"start in booked room", "charge for booked time"} <= seen.keys()
     assert seen["exit code through the agent"]
     assert seen["grant"] > 5 * BATCH
 
@@ -68,6 +70,8 @@ def trust_the_database(engine, *_):
         ("gpuslice_placer.engine.model.dependencies.hold", lambda *_: None, "before its dependency"),
         ("gpuslice_placer.engine.jobs.sweeps.Sweeps.settle", admit_every_job, "passed its cap"),
         ("gpuslice_placer.engine.jobs.retries.Retries.wants_retry", retry_every_failure, "too many attempts"),
+        ("gpuslice_placer.engine.rooms.allocation.ever_overlap", lambda *_: False, "one GPU at one time"),
+        ("gpuslice_placer.engine.rooms.keeper.RoomKeeper._notify", lambda *_: None, "was not told"),
     ],
 )
 def test_the_scenarios_find_a_planted_fault(monkeypatch, name, fault, complaint):

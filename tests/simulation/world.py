@@ -21,6 +21,7 @@ from gpuslice_shared.base.users import user_name
 from testkit.booking import check_gpu
 from testkit.users import SHAPES
 from tests.simulation import resizing
+from tests.simulation.bookings import Bookings
 from tests.simulation.host import Host, Process, Processes
 from tests.simulation.jobs import Pipelines
 from tests.simulation.loop import CURRENT, VirtualLoop
@@ -58,6 +59,7 @@ class World:
         self.hosts = {name: Host(self, name) for name in ("a", "b")}
         self.jobs, self.preempted = [], set()
         self.pipelines = Pipelines(self, ADMIN)
+        self.bookings = Bookings(self, ADMIN)
         self.journals_damaged = Counter()  # By host.
 
     def random_for(self, name):
@@ -91,6 +93,7 @@ class World:
 
     def committed(self, changes):
         self.pipelines.check(changes)
+        self.bookings.check(changes)
         running = {process.slot for process in self.processes.table.values()}
         for _, grant in changes.grants.values():
             if grant.outcome == "preempted":
@@ -137,6 +140,8 @@ class World:
                 for number in range(USERS):
                     tasks.create_task(self._user(number))
                 tasks.create_task(self.pipelines.run())
+                if self.seed % 3 == 2:  # Bookings keep much work waiting, which would thin out the other faults.
+                    tasks.create_task(self.bookings.run())
                 await self._storm()
             await self._converge()
 
