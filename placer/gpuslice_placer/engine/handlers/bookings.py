@@ -102,9 +102,6 @@ def _from_config(spec: BookingSpec, old: Booking | None, now: float, zone: str) 
         return booking_of(spec, now, zone)
     new = booking_of(spec.model_copy(update={"from_": f"{old.starts_at:f}"}), now, zone)
     new = replace(new, room=old.room and replace(old.room, outdated=True))  # It keeps the GPUs that still suit it.
-    new = replace(
+    return replace(
         new, starts_at=old.starts_at, wall_start=old.wall_start, created_at=old.created_at, spec=spec.canonical
     )
-    if replace(old, note=new.note, spec=new.spec, room=None) == new:
-        return replace(new, room=old.room)  # A new note is no reason to move it to other GPUs.
-    return new

@@ -29,6 +29,7 @@ class Room:
     problem: str | None = None  # Why the booking cannot be kept, as a sentence for people.
     told: bool = False  # Whether its owner's last message said that it cannot be kept.
     mended_at: float | None = None  # When the problem went away, until the owner has been told so.
+    obstructed: int | None = None  # The number of the last occurrence whose owner was told of work in its way.
     outdated: bool = False  # Whether the booking has been edited since. The next `reconcile` then chooses anew.
 
     @cached_property

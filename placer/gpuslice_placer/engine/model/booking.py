@@ -1,6 +1,6 @@
 """The stored record of a booking, and its occurrences."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
@@ -54,6 +54,10 @@ class Booking:
     def gpus_in(self, occurrence: Occurrence) -> BookedGpus:
         """Return the GPUs that it holds in an occurrence that is not over. They may be fewer than were booked."""
         return self.room.gpus_in(occurrence.number) if self.room else ()
+
+    def is_for(self, user: str, queues: Iterable[str]) -> bool:
+        """Whether work of that user may use it. `queues` are the work's queue and that queue's ancestors."""
+        return user == self.user if self.user else self.queue in queues
 
     @property
     def problem(self) -> str | None:

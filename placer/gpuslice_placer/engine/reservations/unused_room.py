@@ -16,9 +16,7 @@ _DeviceKey = tuple[str, str]  # A slot's id and a GPU's UUID.
 
 
 def _is_owner(config: SchedulerConfig, booking: Booking, queue: str, user: str) -> bool:
-    if booking.user:
-        return user == booking.user
-    return any(name == booking.queue for name, _ in config.lineage(queue))
+    return booking.is_for(user, (name for name, _ in config.lineage(queue)))
 
 
 class UnusedRoom:

@@ -46,6 +46,11 @@ class Allocation:
         self.rooms = {booking.name: booking.room or _EMPTY for booking in in_order}
         self._effort = 0
 
+    @property
+    def is_half_spent(self) -> bool:
+        """Whether half of the effort for one pass is used up. A search that began now might be cut short."""
+        return self._effort > _MAX_EFFORT // 2
+
     def work(self, booking: Booking) -> RunningWork:
         """Return the view of the running work for a booking."""
         return RunningWork(self._state, self._config, booking, self._now)
@@ -75,9 +80,13 @@ class Allocation:
             self._make_room(loser, Shortfall(), (), set())
         self._make_room(booking, Shortfall(), (), set())
 
+    def holds_lost_gpus(self, booking: Booking) -> bool:
+        """Whether the booking holds a GPU that has left the fleet, or no longer matches."""
+        return not self.rooms[booking.name].all_gpus <= self._fleet.matching(booking)
+
     def mend(self, booking: Booking) -> None:
-        """Assign the booking anew if it lacks GPUs, or holds one that has left the fleet or no longer matches."""
-        holds_lost_gpus = not self.rooms[booking.name].all_gpus <= self._fleet.matching(booking)
+        """Assign the booking anew if it lacks GPUs, or holds lost ones."""
+        holds_lost_gpus = self.holds_lost_gpus(booking)
         before = self.shortfall(booking)
         if holds_lost_gpus or before != Shortfall():
             saved = dict(self.rooms)

@@ -9,15 +9,13 @@ from gpuslice_placer.engine.rooms import allowance, problems
 from gpuslice_placer.engine.rooms.allocation import Allocation
 from gpuslice_placer.engine.rooms.fleet import BookableFleet, is_unheard
 from gpuslice_placer.engine.rooms.overlaps import WINDOW_STEP_S
+from gpuslice_placer.engine.rooms.owner_messages import OwnerMessages, next_message_at
 from gpuslice_placer.engine.rooms.running_work import RunningWork
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_shared.base.errors import Blocked
 
-# Hosts get so long to report after the placer's start, and to join a fleet whose config has just brought a booking.
-_AWAIT_HOSTS_S = 30.0
+_AWAIT_HOSTS_S = 30.0  # Hosts get so long to report after the placer's start.
 _REVIEW_EVERY_S = 10.0  # While work starts and ends, rooms are checked for work in the way at most this often.
-# A problem that returns within this time is the same one, so a flapping host is one message.
-_MENDED_AFTER_S = 600.0
 
 
 class RoomKeeper:
@@ -33,6 +31,10 @@ class RoomKeeper:
         self.wake_at = inf  # The next time at which `reconcile` has something to do.
         # The next start or end of an occurrence. It sets no timer, or repeats would keep a replay going for ever.
         self._next_boundary = inf
+        self._timer_at = inf  # See `_next_timer`.
+        # The names of the bookings that have yet to be checked since the last change, as an ordered set. A failure that
+        # hits many is mended over several events, so that none holds up the placer.
+        self._to_mend: dict[str, None] = {}
         self._awaits_hosts = True
         self._bookings_version = 0  # That of the state at the end of the last pass.
         self._fleet_changed = False  # Since the last pass.
@@ -44,25 +46,29 @@ class RoomKeeper:
         state, now = self._state, self._clock.now
         if self.frozen or not state.bookings:
             self.wake_at = inf
+            self._to_mend.clear()
             return
         self._sync_fleet()
         changed = self._fleet_changed or state.bookings_version != self._bookings_version
-        changed |= now >= min(self.wake_at, self._next_boundary)
+        changed |= now >= min(self._timer_at, self._next_boundary)
         reviewed_at, reviewed_version = self._reviewed
-        if not changed and (state.version == reviewed_version or now < reviewed_at + _REVIEW_EVERY_S):
+        needs_review = state.version != reviewed_version and now >= reviewed_at + _REVIEW_EVERY_S
+        if not (changed or needs_review or self._to_mend):
             return
 
         allocation = Allocation(state, self._scheduler.config, self._fleet, now)
         for booking in allocation.bookings.values():
             if booking.room is None or booking.room.outdated:
                 allocation.assign(booking)
+        reword = changed or bool(self._to_mend)
         if not self._awaits_hosts:
             self._move_rooms(allocation, retry=changed)
-        self._store(allocation, reword=changed)
+        self._store(allocation, reword=reword)
         self._fleet_changed = False
         self._bookings_version = state.bookings_version
         self._reviewed = now, state.version
-        self.wake_at = self._next_wake(allocation)
+        self._timer_at = self._next_timer(allocation)
+        self.wake_at = now if self._to_mend else self._timer_at
         boundaries = (each.starts_at if each.starts_at > now else each.ends_at for each in allocation.next.values())
         self._next_boundary = min(boundaries, default=inf)
 
@@ -119,64 +125,35 @@ class RoomKeeper:
             for booking in reversed(allocation.bookings.values()):
                 if allocation.in_conflict(booking):
                     allocation.assign(booking)
-        for booking in allocation.bookings.values() if retry else ():
-            allocation.mend(booking)
+        if retry:
+            self._to_mend |= dict.fromkeys(allocation.bookings)
+        for name in list(self._to_mend):
+            booking = allocation.bookings.get(name)
+            if booking is None or not allocation.is_half_spent or allocation.holds_lost_gpus(booking):
+                del self._to_mend[name]
+                if booking:
+                    allocation.mend(booking)
         for booking in sorted(allocation.bookings.values(), key=lambda each: allocation.next[each.name].starts_at):
             allocation.improve(booking)
 
     def _store(self, allocation: Allocation, *, reword: bool) -> None:
         """Store the rooms that have changed. With `reword`, the problems of the others are brought up to date too."""
+        messages = OwnerMessages(self._state, self._scheduler.config, self._clock.now)
         for name, booking in allocation.bookings.items():
             room = allocation.rooms[name]
-            if room is booking.room and (self._awaits_hosts or not reword):
+            if room is booking.room and (self._awaits_hosts or not reword or name in self._to_mend):
                 continue
             clause = problems.lack_of_hardware(self._state, self._fleet, booking)
             clause = clause or problems.lack_of_room(allocation, self._fleet, booking, self._clock.now)
             out_of_service = tuple(sorted(gpu.uuid for gpu in room.all_gpus & self._fleet.out_of_service))
             problem = f"{clause[0].upper()}{clause[1:]}." if clause else None
-            room = self._tell_owner(booking, Room(room.usual, room.exceptions, out_of_service, problem))
+            room = messages.tell_of(booking, Room(room.usual, room.exceptions, out_of_service, problem))
             if room != booking.room:
                 self._state.put_booking(name, replace(booking, room=room))
 
-    def _tell_owner(self, booking: Booking, room: Room) -> Room:
-        """Send the message that the booking's new room calls for, if any, and return the room with a note of that."""
-        now, old = self._clock.now, booking.room
-        told = old is not None and old.told
-        if room.problem:
-            was_kept = old is not None and old.problem is None
-            if not told and (was_kept or not booking.configured or now >= booking.created_at + _AWAIT_HOSTS_S):
-                self._notify(booking, "A booking cannot be kept", f"cannot be kept. {room.problem}")
-                told = True
-            return replace(room, told=told)
-        if old is None or not told:
-            return room
-        mended_at = now if old.mended_at is None else old.mended_at
-        if now < mended_at + _MENDED_AFTER_S:
-            return replace(room, told=True, mended_at=mended_at)
-        self._notify(booking, "A booking can be kept again", "has all its GPUs again.")
-        return room
-
-    def _notify(self, booking: Booking, subject: str, predicate: str) -> None:
-        """Tell a booking's user, or else its creator and the users that its queue names.
-
-        If nobody is known, the message goes to the destinations that are not for one user.
-        """
-        queue = self._scheduler.config.queues.get(booking.queue or "")
-        users = [booking.user] if booking.user else [booking.created_by, *((queue and queue.users) or ())]
-        body = f"The booking {booking.name} {predicate} See `gpuslice booking show {booking.name}`."
-        for user in dict.fromkeys(filter(None, users)) or [""]:
-            self._state.notify_user(user, self._clock.now, subject, body)
-
-    def _next_wake(self, allocation: Allocation) -> float:
+    def _next_timer(self, allocation: Allocation) -> float:
         """Return when the hosts have had their time to report, or a message to an owner is due."""
         now = self._clock.now
         times = [now + _AWAIT_HOSTS_S] if self._awaits_hosts else []
-        for name in allocation.bookings:
-            booking = self._state.bookings[name]
-            room = booking.room
-            assert room
-            if room.problem and not room.told:
-                times.append(booking.created_at + _AWAIT_HOSTS_S)
-            if room.mended_at is not None:
-                times.append(room.mended_at + _MENDED_AFTER_S)
+        times += [next_message_at(self._state.bookings[name]) for name in allocation.bookings]
         return min((at for at in times if at > now), default=inf)

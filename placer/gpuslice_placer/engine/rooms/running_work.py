@@ -34,9 +34,13 @@ class RunningWork:
             if self._outlasts(grant, occurrence) and (is_ahead or not self._is_owners(grant))
         }
 
+    def in_the_way_of(self, gpus: Collection[BookedGpu], occurrence: Occurrence) -> dict[str, Grant]:
+        """Return, by id, the others' grants that may still be on these GPUs when the occurrence starts."""
+        return {grant.id: grant for _, grant in self._on(gpus) if self._is_in_the_way(grant, occurrence)}
+
     def in_the_way(self) -> list[Grant]:
         """Return the grants that may still hold some of the booking's room when it is due, with the oldest first."""
-        booking, state = self._booking, self._state
+        booking = self._booking
         first = booking.next_occurrence(self._now)
         if first is None or booking.room is None:
             return []
@@ -50,11 +54,11 @@ class RunningWork:
                 break
             if (gpus := booking.gpus_in(occurrence)) not in seen:
                 seen.add(gpus)
-                found |= {grant.id: grant for _, grant in self._on(gpus) if self._is_in_the_way(grant, occurrence)}
+                found |= self.in_the_way_of(gpus, occurrence)
         if booking.maintenance and booking.gpus is None:  # Work without GPUs must leave such a host too.
             on_hosts = (grant for name in booking.hosts for _, grant in self._on_host(name))
             found |= {grant.id: grant for grant in on_hosts if self._is_in_the_way(grant, first)}
-        return sorted((state.grants[key] for key in found), key=lambda grant: (grant.created_at, grant.number))
+        return sorted(found.values(), key=lambda grant: (grant.created_at, grant.number))
 
     def _is_in_the_way(self, grant: Grant, occurrence: Occurrence) -> bool:
         return self._outlasts(grant, occurrence) and not self._is_owners(grant)
@@ -64,9 +68,7 @@ class RunningWork:
         return not grant.request.preemptible and grant.frees_at(self._now) > occurrence.starts_at
 
     def _is_owners(self, grant: Grant) -> bool:
-        if self._booking.user:
-            return grant.user == self._booking.user
-        return any(name == self._booking.queue for name, _ in self._config.lineage(grant.request.queue))
+        return self._booking.is_for(grant.user, (name for name, _ in self._config.lineage(grant.request.queue)))
 
     def _on(self, gpus: Collection[BookedGpu]) -> Iterator[tuple[BookedGpu, Grant]]:
         wanted = frozenset(gpus)

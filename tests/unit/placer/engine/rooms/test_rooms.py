@@ -254,6 +254,18 @@ def test_a_booking_that_cannot_be_kept_takes_from_no_other_and_tells_its_owner_o
     assert (sizes(bench, "paper"), bench.state.bookings["paper"].problem) == ({"b": 2}, None)
 
 
+def test_a_failure_that_hits_many_bookings_is_mended_in_slices_without_a_false_alarm(monkeypatch):
+    bench = Bench(node(8, "a"), node(8, "b"))
+    for number in range(8):
+        book(bench, f"b{number}", gpus=1)
+    monkeypatch.setattr("gpuslice_placer.engine.rooms.allocation._MAX_EFFORT", 100)
+    down(bench, "a")
+    assert bench.engine.next_due() == bench.engine.now
+    messages = [message for _ in range(8) for message in told(bench)]
+    assert (messages, bench.engine.next_due()) == ([], None)
+    assert [list(held(bench, name)) for name in bench.state.bookings] == [["b"]] * 8
+
+
 def test_a_flapping_host_is_one_message_and_its_recovery_another():
     bench = Bench(node(1))
     book(bench, "paper", "1d", hosts="n")
@@ -267,6 +279,34 @@ def test_a_flapping_host_is_one_message_and_its_recovery_another():
     bench.engine.advance(bench.engine.rooms.wake_at)
     assert (bench.engine.now, len(told(bench))) == (720, 1)
     down(bench, "n")
+    assert len(told(bench)) == 1
+
+
+def test_an_owner_hears_once_of_work_on_the_gpus_that_the_booking_had_to_move_to():
+    bench = Bench(node(1, "a"), node(1, "b"))
+    bench.acquire("open", user="bob", hosts=["b"])
+    book(bench, "paper", gpus=1)
+    down(bench, "a")
+    ((user, body),) = told(bench)
+    assert (user, "open of bob" in body) == ("ann", True)
+    bench.engine.advance(HOUR)
+    assert told(bench) == []
+
+
+def test_an_owner_hears_of_work_that_is_still_in_the_way_at_the_start():
+    bench = Bench(node(1))
+    bench.acquire("open", user="bob")
+    book(bench, "paper", gpus=1)
+    assert told(bench) == []
+    bench.engine.advance(HOUR)
+    assert len(told(bench)) == 1
+
+
+def test_a_booking_in_the_config_waits_for_its_hosts_to_join_before_it_complains():
+    bench = Bench(node(1))
+    configure(bench, {"name": "paper", "user": "ann", "hosts": "typo", "from": "1h", "for": "1h"})
+    assert (bench.state.bookings["paper"].problem, told(bench)) == ("No host is named typo.", [])
+    bench.engine.advance(bench.engine.next_due())
     assert len(told(bench)) == 1
 
 
