@@ -92,7 +92,8 @@ class Bookings:
     def _check_messages(self, changes, stored):
         for message in changes.notifications:
             if message.subject == "A booking cannot be kept":
-                assert (name := message.body.split()[2]) not in self._warned, "an owner was told twice"
+                name = message.body.split()[2]
+                assert name not in self._warned, "an owner was told twice"
                 self._warned.add(name)
                 self._world.seen["booking that cannot be kept"] += 1
             elif message.subject == "A booking can be kept again":
