@@ -5,11 +5,12 @@ from math import inf
 
 from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.admission.pending import bits
+from gpuslice_placer.engine.cluster import filters
 from gpuslice_placer.engine.explain.explainer import Explanation
 from gpuslice_placer.engine.model.records import Reason
 from gpuslice_placer.engine.placement.exact_search import Budget, GangAssignment
 from gpuslice_placer.engine.queues.account import GrantAccount
-from gpuslice_placer.engine.queues.booking_windows import Window
+from gpuslice_placer.engine.queues.booking_windows import Window, gpus_by_host
 from gpuslice_placer.engine.queues.transaction import place_within_limits
 from gpuslice_shared.base.units import DAY, format_duration
 
@@ -37,6 +38,36 @@ def explain_booked(admission: Admission, entry: GrantAccount, now: float) -> Exp
     return Explanation(Reason("booked", f"{facts}; {advice}." if advice else f"{facts}."), (), None, advice)
 
 
+def explain_all_booked(admission: Admission, entry: GrantAccount, now: float) -> Explanation | None:
+    """Explain a grant that finds no room, if bookings would keep it out even once that room is free; or return None."""
+    closed = admission.accounts.booked.closed_to(entry.grant, last_resort=True)
+    if not closed:
+        return None
+    hosts = admission.accounts.state.hosts.values()
+    taken = gpus_by_host(closed)
+    for need in entry.demand.counts:
+        matching = {}
+        for host in hosts:
+            if filters.check_selector(host, need):
+                continue
+            matching[host.name] = {gpu.uuid for gpu in host.gpus if need.takes(gpu.traits)}
+            if len(matching[host.name].difference(taken.get(host.name, ()))) >= need.gpus:
+                break
+        else:
+            for window in closed:
+                if any(uuids & matching.get(name, set()) for name, uuids in window.gpus.items()):
+                    return _explain_busy_and_booked(entry, window, now)
+    return None
+
+
+def _explain_busy_and_booked(entry: GrantAccount, window: Window, now: float) -> Explanation:
+    facts = f"The room that it needs is not free, and is booked for {_holder(window)} {_period(window, now)}"
+    left = window.starts_at - now - (entry.grant.request.grace or 0)
+    if left >= 1:
+        facts += f"; to start before that, it would have to end within {format_duration(_round_down(left))}"
+    return Explanation(Reason("booked", f"{facts}."), (), None, None)
+
+
 def with_own_booking(admission: Admission, entry: GrantAccount, found: Explanation, now: float) -> Explanation:
     """Add to an owner's explanation why its booking does not help it."""
     windows = admission.accounts.booked.owned_by(entry.grant)
@@ -48,6 +79,8 @@ def with_own_booking(admission: Admission, entry: GrantAccount, found: Explanati
     if entry.time_limit > left:
         when = "" if current else f" in {format_duration(max(1, window.starts_at - now))}"
         note = f"With a time limit of at most {format_duration(_round_down(left))} it could use booking {name}{when}."
+    elif current and not entry.grant.waits:
+        note = f"It cannot start in booking {name} now either; only a request that waits takes lent room back."
     elif current:
         note = f"It cannot start in booking {name} now either."
     else:

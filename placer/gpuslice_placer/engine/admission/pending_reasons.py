@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from gpuslice_placer.engine.admission.admission import Admission, Blocker
-from gpuslice_placer.engine.admission.booking_reasons import explain_booked, with_own_booking
+from gpuslice_placer.engine.admission.booking_reasons import explain_all_booked, explain_booked, with_own_booking
 from gpuslice_placer.engine.admission.pending import EVERY_HOST
 from gpuslice_placer.engine.explain.explainer import Explainer, Explanation
 from gpuslice_placer.engine.model.demand import BILLION
@@ -89,6 +89,8 @@ class PendingReasons:
         counter = exceeded_limit(entry, self._min_charge(entry))
         if counter or not self._explainer.fits(entry.demand):
             blocker = Blocker(counter)
+            if not counter and (booked := explain_all_booked(self._admission, entry, now)):
+                return booked
         else:
             blocker = self._admission_blocker(entry, now)
             if blocker == Blocker() and (booked := explain_booked(self._admission, entry, now)):

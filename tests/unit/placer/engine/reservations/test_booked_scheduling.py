@@ -136,7 +136,10 @@ def test_a_batch_and_the_capacity_leave_booked_gpus_out():
 def test_nothing_is_preempted_for_room_that_is_booked():
     bench = booked(gpus=1)
     bench.acquire("soft", **BOB, **SOFT, priority=1)
-    assert bench.acquire(**BOB, wait=True, priority=90).state == "pending"
+    assert bench.acquire(**BOB, wait=True, priority=90).reason.message == (
+        "The room that it needs is not free, and is booked for ann (booking b) in 2h; "
+        "to start before that, it would have to end within 2h."
+    )
     assert bench.preemptions() == 0
 
 
@@ -222,6 +225,7 @@ def test_lent_room_comes_back_whatever_quota_and_min_runtime_say_and_only_as_far
         bench.at(number)
         bench.acquire(f"soft{number}", **BOB, **SOFT, queue="lab", priority=90)
     bench.until(2 * HOUR)
+    assert bench.acquire(time_limit="1h").reason.message.endswith("only a request that waits takes lent room back.")
     assert bench.preemptions() == 0
     bench.acquire("own", time_limit="1h", wait=True, gpus=2)
     assert bench.active() == ["own", "soft0"]
