@@ -179,7 +179,8 @@ def test_the_readme_links_every_page():
 
 
 def test_no_page_with_commands_is_left_out():
-    assert {page for page in PAGES if shown(page) or blocks(page, "python")} == {*PRINTS, "tutorial"}
+    with_own_test = {"tutorial", "howto/lab"}  # The second is in test_lab.py.
+    assert {page for page in PAGES if shown(page) or blocks(page, "python")} == {*PRINTS, *with_own_test}
 
 
 def mentions(page):
