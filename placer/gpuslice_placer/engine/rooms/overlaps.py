@@ -1,7 +1,8 @@
 """The times at which two bookings are both under way.
 
 Repeats may have no end, so two bookings are compared within a window. It begins at the later of their starts, or at the
-present, and covers at least 400 days. The windows move on together, once in each `WINDOW_STEP_S`.
+present, and covers at least 400 days, or 30 if both repeat more than once a day. The windows move on together, once in
+each `WINDOW_STEP_S`.
 """
 
 from functools import lru_cache
@@ -17,6 +18,7 @@ from gpuslice_shared.base.units import DAY
 
 WINDOW_STEP_S = 30 * DAY
 _WINDOW_S = 400 * DAY + WINDOW_STEP_S
+_SHORT_WINDOW_S = 30 * DAY + WINDOW_STEP_S  # Frequent repeats have many overlaps, and soon show their whole pattern.
 _MIN_OCCURRENCES = 128  # A window is longer if that is needed to have so many, since rare repeats seldom meet.
 
 _Timing = tuple[float, float, float | None, float | None, str, float | None]
@@ -62,8 +64,10 @@ def _last_overlap_end(mine: _Timing, theirs: _Timing, since: float) -> float:
 
 def _overlaps(mine: _Timing, theirs: _Timing, since: float) -> NDArray[np.float64]:
     """Return a row for each overlap in the window, with the fields of `Overlap`."""
-    numbers, starts, ends = _timeline(mine, since)
-    other_numbers, other_starts, other_ends = _timeline(theirs, since)
+    are_frequent = all((every or inf) < DAY for _, _, every, *_ in (mine, theirs))
+    before = since + (_SHORT_WINDOW_S if are_frequent else _WINDOW_S)
+    numbers, starts, ends = _timeline(mine, since, before)
+    other_numbers, other_starts, other_ends = _timeline(theirs, since, before)
     # Each of the first booking's occurrences meets a run of the other's, since those are sorted and disjoint.
     first = np.searchsorted(other_ends, starts, side="right")
     counts = np.searchsorted(other_starts, ends, side="left") - first
@@ -74,11 +78,11 @@ def _overlaps(mine: _Timing, theirs: _Timing, since: float) -> NDArray[np.float6
 
 
 @lru_cache(maxsize=2048)
-def _timeline(timing: _Timing, since: float) -> NDArray[np.float64]:
+def _timeline(timing: _Timing, since: float, before: float) -> NDArray[np.float64]:
     """Return three rows: the numbers, the starts and the ends of the occurrences in the window."""
     starts_at, duration, every, until, zone, wall_start = timing
     booking = Booking("", starts_at, duration, every=every, until=until, time_zone=zone, wall_start=wall_start)
     occurrences = booking.occurrences(since)
     found = list(islice(occurrences, _MIN_OCCURRENCES))
-    found += takewhile(lambda each: each.starts_at < since + _WINDOW_S, occurrences)
+    found += takewhile(lambda each: each.starts_at < before, occurrences)
     return np.array(found, dtype=float).reshape(-1, 3).T.copy()
