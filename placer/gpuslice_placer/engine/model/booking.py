@@ -57,7 +57,7 @@ class Booking:
 
     def is_for(self, user: str, queues: Iterable[str]) -> bool:
         """Whether work of that user may use it. `queues` are the work's queue and that queue's ancestors."""
-        return user == self.user if self.user else self.queue in queues
+        return user == self.user if self.user else any(queue == self.queue for queue in queues)
 
     @property
     def problem(self) -> str | None:

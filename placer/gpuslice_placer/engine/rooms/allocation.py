@@ -207,7 +207,7 @@ class Allocation:
             return Room(next_gpus)
         if not is_whole(usual):
             commonest = [taken for taken, _ in Counter(taken_in.values()).most_common(1)]
-            usual = next(filter(is_whole, map(best, commonest)), None) or best(_NONE)
+            usual = next((gpus for gpus in map(best, commonest) if is_whole(gpus)), ()) or best(_NONE)
         instead = {taken: best(taken, held=set(usual)) for taken in set(taken_in.values()) if taken & set(usual)}
         by_number = {number: instead.get(taken, usual) for number, taken in taken_in.items()}
         by_number[first.number] = next_gpus

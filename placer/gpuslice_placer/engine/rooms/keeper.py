@@ -128,11 +128,11 @@ class RoomKeeper:
         if retry:
             self._to_mend |= dict.fromkeys(allocation.bookings)
         for name in list(self._to_mend):
-            booking = allocation.bookings.get(name)
-            if booking is None or not allocation.is_half_spent or allocation.holds_lost_gpus(booking):
+            if name not in allocation.bookings:
                 del self._to_mend[name]
-                if booking:
-                    allocation.mend(booking)
+            elif not allocation.is_half_spent or allocation.holds_lost_gpus(allocation.bookings[name]):
+                del self._to_mend[name]
+                allocation.mend(allocation.bookings[name])
         for booking in sorted(allocation.bookings.values(), key=lambda each: allocation.next[each.name].starts_at):
             allocation.improve(booking)
 
