@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from gpuslice import AsyncClient, BadInput, Conflict, NotFound
+from gpuslice import AsyncClient, BadInput, Conflict, Error, NotFound
 from gpuslice_shared.base.yaml_files import read_mapping
 from testkit.cluster import Cluster
 from testkit.waiting import until
@@ -74,3 +74,16 @@ def test_a_booking_of_the_config_is_in_the_plan_and_goes_with_a_reload(up):
     path.write_text(json.dumps(read_mapping(path) | {"bookings": []}))
     os.kill(up.pid("placer"), signal.SIGHUP)
     until(lambda: not up.client.bookings())
+
+
+def test_create_lists_work_in_the_way_and_show_says_why_a_booking_cannot_be_kept(tmp_path):
+    with Cluster(tmp_path, {"hosts": FLEET["hosts"]}) as cluster:
+        cluster.client.acquire(name="training")
+        create = ["booking", "create", "--user", "ann", "--host", "n", "--from", "2h", "--for", "1h"]
+        assert "with no time limit" in cluster.cli(*create, "paper").stdout
+        assert [work.name for work in cluster.client.booking("paper").in_the_way] == ["training"]
+        with pytest.raises(Error, match="clashes with the booking paper of ann"):
+            cluster.client.create_booking("other", gpus=1, from_="2h", for_="1h")
+        cluster.cli("host", "cordon", "n")
+        assert "it has 0 of its 2 GPUs, since n is cordoned" in cluster.client.booking("paper").problem
+        assert "cannot be kept" in cluster.cli("booking", "show", "paper").stdout
