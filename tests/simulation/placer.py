@@ -98,6 +98,9 @@ class Store:
         self._world.committed(changes)
         CURRENT.get().step("after commit")
 
+    def amend(self, ended):
+        self.grants[ended.id] = ended
+
     def booked(self):
         devices = defaultdict(list)
         slots = [slot for grant in self.grants.values() for slot in grant.slots if slot.state != "ended"]

@@ -37,7 +37,7 @@ class BookableFleet:
         self._state = state
         self._config = SchedulerConfig.model_construct()
         self.out_of_service: set[BookedGpu] = set()
-        self._out_by_host: dict[str, frozenset[BookedGpu]] = {}
+        self._out_by_host: dict[str, dict[BookedGpu, str]] = {}  # With the causes, which a problem names.
         self._matching: dict[tuple[object, ...], frozenset[BookedGpu]] = {}
         self._version = self._records_version = -1
         self._trusts_unheard = False
@@ -61,7 +61,7 @@ class BookableFleet:
         for name, host in state.hosts.items():
             if host.version > self._version:
                 trusted = trusts_unheard and is_unheard(host) and not host.record.cordoned
-                out = frozenset(BookedGpu(name, gpu.uuid) for gpu in host.gpus if not trusted and outage(gpu))
+                out = {BookedGpu(name, gpu.uuid): cause for gpu in host.gpus if not trusted and (cause := outage(gpu))}
                 changed |= out != self._out_by_host.get(name)
                 self._out_by_host[name] = out
         self._version = state.version

@@ -266,6 +266,15 @@ def test_a_failure_that_hits_many_bookings_is_mended_in_slices_without_a_false_a
     assert [list(held(bench, name)) for name in bench.state.bookings] == [["b"]] * 8
 
 
+def test_a_problem_names_its_present_cause():
+    bench = Bench(node(1))
+    book(bench, "paper", gpus=1)
+    hosts.cordon(bench.engine, "n", True)
+    bench.engine.reconcile()
+    down(bench, "n")
+    assert "n is down" in bench.state.bookings["paper"].problem
+
+
 def test_a_flapping_host_is_one_message_and_its_recovery_another():
     bench = Bench(node(1))
     book(bench, "paper", "1d", hosts="n")
