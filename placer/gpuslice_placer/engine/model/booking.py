@@ -1,12 +1,13 @@
 """The stored record of a booking, and its occurrences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
 from gpuslice_placer.engine.model.booked_room import BookedGpus, Room
+from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_shared.base.calendar_times import calendar_time, end_of
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.time_zones import format_time, from_wall_time
@@ -14,6 +15,17 @@ from gpuslice_shared.base.units import DAY
 from gpuslice_shared.spec.booking import BookingSpec
 
 _LAST_START = 32_503_680_000  # The year 3000, where repeats without an end stop, so that each has a date.
+
+
+# Whom a booking is for: a user's name and None, or None and a queue's name. It is a plain tuple, since the scheduler
+# makes several for each grant that it tries.
+Owner = tuple[str | None, str | None]
+NO_OWNER: Owner = (None, None)  # That of maintenance. No work has it.
+
+
+def owners_of(config: SchedulerConfig, user: str, queue: str) -> set[Owner]:
+    """Return the owners whose bookings a user's work in a queue may use: the user, the queue, and its ancestors."""
+    return {(user, None), *((None, name) for name, _ in config.lineage(queue))}
 
 
 class Occurrence(NamedTuple):
@@ -55,9 +67,14 @@ class Booking:
         """Return the GPUs that it holds in an occurrence that is not over. They may be fewer than were booked."""
         return self.room.gpus_in(occurrence.number) if self.room else ()
 
-    def is_for(self, user: str, queues: Iterable[str]) -> bool:
-        """Whether work of that user may use it. `queues` are the work's queue and that queue's ancestors."""
-        return user == self.user if self.user else any(queue == self.queue for queue in queues)
+    @property
+    def owner(self) -> Owner:
+        """Its user, or else its queue."""
+        return (self.user, None) if self.user else (None, self.queue)
+
+    def is_for(self, config: SchedulerConfig, user: str, queue: str) -> bool:
+        """Whether that user's work in that queue may use it."""
+        return self.owner in owners_of(config, user, queue)
 
     @property
     def problem(self) -> str | None:

@@ -10,7 +10,7 @@ from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.cluster.transaction import Transaction
 from gpuslice_placer.engine.lifecycle.clock import Clock
-from gpuslice_placer.engine.model.booking import Booking
+from gpuslice_placer.engine.model.booking import NO_OWNER, Booking, Owner, owners_of
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.records import Grant, Slot
 
@@ -60,7 +60,7 @@ class BookingWindows:
         self.current: list[Window] = []  # Those that have begun, and have an owner.
         self.version = 0  # It rises when the windows change, and when one begins or ends.
         self.changes_at = inf  # When the next window begins or ends.
-        self._owners: frozenset[tuple[str | None, str | None]] = frozenset()  # Each is a user, or else a queue.
+        self._owners: frozenset[Owner] = frozenset()  # Those of all the windows.
 
     def __bool__(self) -> bool:
         return bool(self.windows)
@@ -80,7 +80,7 @@ class BookingWindows:
         self.changes_at = min(
             (each.starts_at if each.starts_at > now else each.ends_at for each in self.windows), default=inf
         )
-        self._owners = frozenset(_owner(each.booking) for each in self.windows)
+        self._owners = frozenset(each.booking.owner for each in self.windows)
         if not (self.windows or before[0]):
             return
         self.version += 1
@@ -97,29 +97,28 @@ class BookingWindows:
 
     # Owners.
 
-    def _identities(self, grant: Grant) -> set[tuple[str | None, str | None]]:
-        """Return the owners as which the grant counts: its user, its queue, and that queue's ancestors."""
-        return {(grant.user, None), *((None, name) for name, _ in self.config.lineage(grant.request.queue))}
+    def _owners_of(self, grant: Grant) -> set[Owner]:
+        return owners_of(self.config, grant.user, grant.request.queue)
 
     @property
     def has_owners(self) -> bool:
         """Whether any present or coming window is for someone, rather than for maintenance."""
-        return bool(self._owners - {(None, None)})
+        return bool(self._owners - {NO_OWNER})
 
     def has_booking(self, grant: Grant) -> bool:
         """Whether any present or coming window is for the grant's user or queue."""
-        return bool(self.windows) and not self._owners.isdisjoint(self._identities(grant))
+        return bool(self.windows) and not self._owners.isdisjoint(self._owners_of(grant))
 
     def owned_by(self, grant: Grant) -> list[Window]:
         """Return the present and coming windows that are for the grant's user or queue."""
-        identities = self._identities(grant)
-        return [each for each in self.windows if _owner(each.booking) in identities]
+        owners = self._owners_of(grant)
+        return [each for each in self.windows if each.booking.owner in owners]
 
     def usable_by(self, grant: Grant, start: float) -> list[Window]:
         """Return the grant's own windows that have begun, and within which its time limit ends if it starts then."""
         end = start + (grant.request.time_limit or inf)
-        identities = self._identities(grant)
-        return [each for each in self.current if end <= each.ends_at and _owner(each.booking) in identities]
+        owners = self._owners_of(grant)
+        return [each for each in self.current if end <= each.ends_at and each.booking.owner in owners]
 
     def is_in_booking(self, grant: Grant, places: Sequence[Slot | Assignment] | None = None) -> bool:
         """Whether the grant is in its booking: where it is placed or nominated, or else at `places`."""
@@ -138,7 +137,7 @@ class BookingWindows:
         if not self.windows:
             return None
         request = grant.request
-        owners = self._owners & self._identities(grant)
+        owners = self._owners & self._owners_of(grant)
         return owners, request.preemptible, grant.replica is not None, request.time_limit is None, request.grace
 
     # Other work.
@@ -155,7 +154,7 @@ class BookingWindows:
         # Work without a time limit would overlap every window, however far off.
         horizon = end if end < inf else start + self.config.booking_lead
         last_start = max(horizon, start + (grant.request.grace or 0) + _DEFAULT_GRACE_S + REPLICA_NOTICE_S)
-        identities = self._identities(grant)
+        owners = self._owners_of(grant)
         closed = []
         for window in self.windows:
             if window.starts_at >= end or window.starts_at > last_start:
@@ -163,7 +162,7 @@ class BookingWindows:
             if window.ends_at <= start:
                 continue
             if not window.booking.maintenance:
-                is_welcome = grant.request.preemptible or _owner(window.booking) in identities
+                is_welcome = grant.request.preemptible or window.booking.owner in owners
                 is_closed = not is_welcome and window.starts_at <= horizon
             elif grant.replica:
                 is_imminent = leave_by(grant, window) - REPLICA_NOTICE_S <= start
@@ -186,10 +185,10 @@ class BookingWindows:
             return None
         end = grant.frees_at(self.now)
         horizon = end if end < inf else self.now + self.config.booking_lead
-        identities = self._identities(grant)
+        owners = self._owners_of(grant)
         for window in self.windows:
             can_leave = window.booking.maintenance and grant.replica
-            is_foreign = _owner(window.booking) not in identities and not can_leave
+            is_foreign = window.booking.owner not in owners and not can_leave
             if window.starts_at < horizon and is_foreign and window.touches(places):
                 return window
         return None
@@ -246,11 +245,6 @@ def gpus_by_host(windows: Iterable[Window]) -> dict[str, frozenset[str]]:
         for name, uuids in window.gpus.items():
             found[name] = found.get(name, uuids) | uuids
     return found
-
-
-def _owner(booking: Booking) -> tuple[str | None, str | None]:
-    """Return the booking's user, or else its queue. Maintenance has neither, and so matches no grant."""
-    return (booking.user, None) if booking.user else (None, booking.queue)
 
 
 def _host_name(place: Slot | Assignment) -> str:

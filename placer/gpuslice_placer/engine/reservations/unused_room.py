@@ -15,16 +15,12 @@ from gpuslice_shared.base.gpu_names import words
 _DeviceKey = tuple[str, str]  # A slot's id and a GPU's UUID.
 
 
-def _is_owner(config: SchedulerConfig, booking: Booking, queue: str, user: str) -> bool:
-    return booking.is_for(user, (name for name, _ in config.lineage(queue)))
-
-
 class UnusedRoom:
     """Sets the owners' running work against their bookings, so that no hour is charged both as used and as booked."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._started: dict[tuple[str, str], dict[str, Grant]] = {}  # The grants that are charged, by queue and user.
+        self._started: dict[tuple[str, str], dict[str, Grant]] = {}  # The grants that are charged, by user and queue.
         self._changed: set[tuple[str, str]] = set()  # The keys under which one has changed.
         state.grant_observers.append(self._follow_grant)
         for grant in state.grants.values():
@@ -32,20 +28,20 @@ class UnusedRoom:
 
     def _follow_grant(self, old: Grant | None, new: Grant | None) -> None:
         if old and old.started_at is not None:
-            key = old.request.queue, old.user
+            key = old.user, old.request.queue
             del self._started[key][old.id]
             if not self._started[key]:
                 del self._started[key]
             self._changed.add(key)
         if new and new.started_at is not None:
-            key = new.request.queue, new.user
+            key = new.user, new.request.queue
             self._started.setdefault(key, {})[new.id] = new
             self._changed.add(key)
 
     def owners_changed(self, config: SchedulerConfig, current: Sequence[tuple[Booking, Occurrence]]) -> bool:
         """Whether the running work of any of these bookings' owners has changed since the last call."""
         changed, self._changed = self._changed, set()
-        return any(_is_owner(config, booking, *key) for key in changed for booking, _ in current)
+        return any(booking.is_for(config, *key) for key in changed for booking, _ in current)
 
     def unused(self, config: SchedulerConfig, current: Sequence[tuple[Booking, Occurrence]]) -> dict[str, Counter[str]]:
         """Return the unused billionths of a GPU, by the name of each booking under way and by model.
@@ -80,7 +76,7 @@ class UnusedRoom:
             if not charge:
                 continue
             grant = self._state.grants.get(self._state.owners.get(slot.id, ""))
-            if grant and _is_owner(config, booking, grant.request.queue, grant.user):
+            if grant and booking.is_for(config, grant.user, grant.request.queue):
                 if grant.started_at is not None:
                     counted[slot.id, gpu.uuid] = charge
                     unused -= charge
@@ -107,7 +103,7 @@ class UnusedRoom:
     def _owners_devices(self, config: SchedulerConfig, booking: Booking) -> Iterator[tuple[_DeviceKey, Gpu, int]]:
         """Yield each device that the booking's owner is charged for on its hosts, with its GPU and its charge."""
         for key, grants in self._started.items():
-            if not _is_owner(config, booking, *key):
+            if not booking.is_for(config, *key):
                 continue
             for slot in (slot for grant in grants.values() for slot in grant.slots if slot.holds_resources):
                 if booking.hosts and slot.host not in booking.hosts:

@@ -68,7 +68,7 @@ class RunningWork:
         return not grant.request.preemptible and grant.frees_at(self._now) > occurrence.starts_at
 
     def _is_owners(self, grant: Grant) -> bool:
-        return self._booking.is_for(grant.user, (name for name, _ in self._config.lineage(grant.request.queue)))
+        return self._booking.is_for(self._config, grant.user, grant.request.queue)
 
     def _on(self, gpus: Collection[BookedGpu]) -> Iterator[tuple[BookedGpu, Grant]]:
         wanted = frozenset(gpus)
