@@ -27,7 +27,7 @@ from gpuslice._connection import Access
 from gpuslice._messages import booking_message, build_message, request_message
 from gpuslice._models import Grant, Refused, RequestFields, from_message
 from gpuslice._own_job import own_grant, touch_own_file
-from gpuslice_shared.base.errors import Denied, Error, Unavailable
+from gpuslice_shared.base.errors import Denied, Error, NotFound, Unavailable
 from gpuslice_shared.base.procs import shell_code
 from gpuslice_shared.rpc import MAX_CALL_BYTES, error_for
 from gpuslice_shared.v1 import placer_pb2 as pb
@@ -363,7 +363,12 @@ class Flows:
         return list(from_message(answer.bookings))
 
     def delete_booking(self, name: str) -> Flow[_models.Booking]:
-        return self._model("DeleteBooking", build_message(pb.BookingRef, {"name": name}))
+        """Delete a booking. It is read first, since a deletion that is repeated after a lost answer finds nothing."""
+        reference = build_message(pb.BookingRef, {"name": name})
+        booking: _models.Booking = yield from self._model("GetBooking", reference)
+        with suppress(NotFound):
+            booking = yield from self._model("DeleteBooking", reference)
+        return booking
 
     def queues(self) -> Flow[_models.QueueList]:
         return self._model("ListQueues", pb.ListQueuesRequest())
