@@ -112,6 +112,7 @@ class GpuInventory:
             slurm_node=config.slurm_node,
             cached_models=self.cached_models,
             capabilities=(CAN_GIVE_GRACE, CAN_RESIZE),
+            grace=config.grace,
             mps_multi_user=self.multi_user,
             only_user=None if machine.privileged else user_name(os.geteuid()),
         )

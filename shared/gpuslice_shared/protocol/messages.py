@@ -108,6 +108,7 @@ class Inventory(Message):
     slurm_node: str | None = Field(None, description="Slurm's name for the host, if that differs.")
     cached_models: tuple[str, ...] = Field((), description="Hugging Face ids, or paths, of models stored here.")
     capabilities: tuple[str, ...] = Field((), description="What the agent can do that older ones cannot.")
+    grace: Seconds | None = Field(None, description="The time from SIGTERM to SIGKILL for a slot that names none.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

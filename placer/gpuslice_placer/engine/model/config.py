@@ -28,7 +28,7 @@ from gpuslice_shared.spec.request import Priority, Request
 
 DEFAULT_QUEUE = "default"
 DEFAULT_MAX_GRACE_S = 120.0
-_AGENTS_GRACE_S = 10.0  # The default of an agent's `grace`, which applies to a request that names none.
+AGENTS_GRACE_S = 10.0  # The default of an agent's `grace`, which applies to a request that names none.
 Gpus = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
 # These let a file give `4` for `{quota: 4}`, and `true` for `{enabled: true}`.
 _JUST_QUOTA = BeforeValidator(lambda value: value if isinstance(value, dict) else {"quota": value})
@@ -210,7 +210,7 @@ class SchedulerConfig(InputModel):
                 defaults["time_limit"] = limit
         # A new request with too long a grace is refused, but a service's replicas must outlast a lowered maximum.
         longest_grace = self.max_grace_of(request.queue)
-        if (_AGENTS_GRACE_S if request.grace is None else request.grace) > longest_grace:
+        if (AGENTS_GRACE_S if request.grace is None else request.grace) > longest_grace:
             defaults["grace"] = longest_grace
         return request.model_copy(update=defaults) if defaults else request
 

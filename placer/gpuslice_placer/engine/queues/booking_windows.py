@@ -14,8 +14,6 @@ from gpuslice_placer.engine.model.booking import NO_OWNER, Booking, Owner, owner
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.records import Grant, Slot
 
-# The agents' default grace. The placer does not know each agent's own, so this stands for it.
-_DEFAULT_GRACE_S = 10.0
 # A replica is replaced this long before it must leave for maintenance, so that its replacement can load its model.
 REPLICA_NOTICE_S = 900.0
 # A time limit counts from when the slots are ready. Work stays in its booking if that took no longer than this.
@@ -29,6 +27,7 @@ class Window(NamedTuple):
     starts_at: float
     ends_at: float
     gpus: Mapping[str, frozenset[str]]  # The UUIDs, by host.
+    default_grace: float  # For maintenance, the longest grace that its hosts' agents give to work that names none.
 
     @property
     def whole_hosts(self) -> bool:
@@ -59,6 +58,7 @@ class BookingWindows:
         self.windows: list[Window] = []  # Those that have not ended, by their starts.
         self.current: list[Window] = []  # Those that have begun, and have an owner.
         self.version = 0  # It rises when the windows change, and when one begins or ends.
+        self._longest_default_grace = 0.0  # Of all the windows.
         self.changes_at = inf  # When the next window begins or ends.
         self._owners: frozenset[Owner] = frozenset()  # Those of all the windows.
 
@@ -81,6 +81,7 @@ class BookingWindows:
             (each.starts_at if each.starts_at > now else each.ends_at for each in self.windows), default=inf
         )
         self._owners = frozenset(each.booking.owner for each in self.windows)
+        self._longest_default_grace = max((each.default_grace for each in self.windows), default=0.0)
         if not (self.windows or before[0]):
             return
         self.version += 1
@@ -153,7 +154,7 @@ class BookingWindows:
         end = start + grant.max_hold
         # Work without a time limit would overlap every window, however far off.
         horizon = end if end < inf else start + self.config.booking_lead
-        last_start = max(horizon, start + (grant.request.grace or 0) + _DEFAULT_GRACE_S + REPLICA_NOTICE_S)
+        last_start = max(horizon, start + (grant.request.grace or 0) + self._longest_default_grace + REPLICA_NOTICE_S)
         owners = self._owners_of(grant)
         closed = []
         for window in self.windows:
@@ -235,7 +236,7 @@ class BookingWindows:
 def leave_by(grant: Grant, maintenance: Window) -> float:
     """Return when the grant must be told to stop, so that its grace is over when the maintenance begins."""
     grace = grant.request.grace
-    return maintenance.starts_at - (_DEFAULT_GRACE_S if grace is None else grace)
+    return maintenance.starts_at - (maintenance.default_grace if grace is None else grace)
 
 
 def gpus_by_host(windows: Iterable[Window]) -> dict[str, frozenset[str]]:
