@@ -44,10 +44,9 @@ def _could_use_a_booking(engine: Engine, grant: Grant) -> bool:
     request, accounts = grant.request, engine.scheduler.accounts
     if request.time_limit is None:
         return False
-    queues = dict(engine.config.lineage(request.queue))
     gpus = accounts.min_charge(accounts.blank_account(grant))[0] / BILLION
     for booking in engine.state.bookings.values():
-        is_owner = booking.user == grant.user if booking.user else booking.queue in queues
+        is_owner = booking.is_for(engine.config, grant.user, request.queue)
         is_enough = request.time_limit <= booking.duration and gpus <= (booking.gpus or inf)
         if is_owner and is_enough and booking.next_occurrence(engine.now + request.time_limit):
             return _could_be_admitted(engine, grant, request.model_copy(update={"preemptible": True}))
