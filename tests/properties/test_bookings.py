@@ -250,12 +250,12 @@ def test_a_restart_changes_no_room(seed):
         records = {name: host.record for name, host in state.hosts.items()}
         recovery.load(new, records, list(state.grants.values()), bookings=list(state.bookings.values()))
         for name, host in state.hosts.items():
-            new.rooms.reconcile()
+            new.booking_reconciler.reconcile()
             new.state.hosts[name].observe(host.report)
             new.state.mark_host_dirty(new.state.hosts[name])
             if host.up:
                 hosts.mark_up(new, new.state.hosts[name])
-        new.rooms.reconcile()
+        new.booking_reconciler.reconcile()
         assert new.state.bookings == state.bookings
         assert not new.state.changes.notifications
 

@@ -70,8 +70,8 @@ def trust_the_database(engine, *_):
         ("gpuslice_placer.engine.model.dependencies.hold", lambda *_: None, "before its dependency"),
         ("gpuslice_placer.engine.jobs.sweeps.Sweeps.settle", admit_every_job, "passed its cap"),
         ("gpuslice_placer.engine.jobs.retries.Retries.wants_retry", retry_every_failure, "too many attempts"),
-        ("gpuslice_placer.engine.rooms.allocation.ever_overlap", lambda *_: False, "one GPU at one time"),
-        ("gpuslice_placer.engine.rooms.owner_messages.OwnerMessages._send", lambda *_: None, "was not told"),
+        ("gpuslice_placer.engine.bookings.allocation.ever_overlap", lambda *_: False, "one GPU at one time"),
+        ("gpuslice_placer.engine.bookings.owner_messages.OwnerMessages._send", lambda *_: None, "was not told"),
     ],
 )
 def test_the_scenarios_find_a_planted_fault(monkeypatch, name, fault, complaint):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
+from gpuslice_placer.engine.bookings.reconciler import BookingReconciler
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.explain.explainer import Explainer
 from gpuslice_placer.engine.jobs.chains import Chains
@@ -19,7 +20,6 @@ from gpuslice_placer.engine.model.records import Grant, Run
 from gpuslice_placer.engine.placement.learner import Learner
 from gpuslice_placer.engine.placement.solver import PlacementSolver, fixed_prices
 from gpuslice_placer.engine.reservations.calendar import Calendar
-from gpuslice_placer.engine.rooms.keeper import RoomKeeper
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_placer.engine.scheduler.submission import Submitter
 from gpuslice_placer.engine.serving.controller import ServiceController
@@ -58,7 +58,7 @@ class Engine:
         self.submitter.gates.append(self.chains.gate)
         self.sweeps = Sweeps(self.lifecycle)
         self.submitter.gates.append(self.sweeps.gate)  # It must be the last gate, since it looks at the others' holds.
-        self.rooms = RoomKeeper(self.scheduler)
+        self.booking_reconciler = BookingReconciler(self.scheduler)
         self.controller = ServiceController(self.scheduler)
         self.calendar = Calendar(self.scheduler, self.controller)
 
@@ -100,7 +100,7 @@ class Engine:
         """
         if self.paused:
             return
-        self.rooms.reconcile()  # No work may start before the bookings have their GPUs.
+        self.booking_reconciler.reconcile()  # No work may start before the bookings have their GPUs.
         has_services = bool(self.state.services or self.state.dirty_services) and not self.timers.clock_in_doubt
         if has_services:
             self.controller.begin_slice()
@@ -121,7 +121,7 @@ class Engine:
     def next_due(self) -> float | None:
         """Return the next time at which something may change without an event, if there is one."""
         due = min(self.scheduler.wake_at, self.controller.wake_at, self.calendar.wake_at, self.sweeps.wake_at)
-        due = min(due, self.drains.wake_at, self.rooms.wake_at)
+        due = min(due, self.drains.wake_at, self.booking_reconciler.wake_at)
         if (timer := self.timers.next_due()) is not None:
             due = min(due, timer)
         return None if due == inf else due

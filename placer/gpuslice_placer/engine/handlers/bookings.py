@@ -45,7 +45,7 @@ def create(engine: Engine, booking: Booking, *, by_admin: bool = True) -> Bookin
         raise Blocked(f"the cluster has {MAX_BOOKINGS:,} bookings, which is the limit; one that repeats counts once")
     if not by_admin and sum(other.created_by == booking.created_by for other in current) >= MAX_PER_USER:
         raise Blocked(f"{booking.created_by} has made {MAX_PER_USER} bookings, which is the limit for one user")
-    return engine.rooms.admit(booking, self_service=not by_admin)
+    return engine.booking_reconciler.admit(booking, self_service=not by_admin)
 
 
 def delete(engine: Engine, name: str) -> Booking:

@@ -109,7 +109,7 @@ class Shadow:
         if self.policy == "fragmentation":
             ranker = Ranker(engine.state.host_index, lambda: (self._snapshot or snapshot).prices)
             engine.solver.ranker = engine.solver.rankers[0] = ranker
-        engine.rooms.frozen = True
+        engine.booking_reconciler.frozen = True
         engine.controller.follow(self.live.controller)
         engine.scheduler.steps_for_victims = _STEPS_FOR_VICTIMS
         return engine

@@ -5,14 +5,14 @@ from collections.abc import Set
 from math import ceil
 from typing import NamedTuple
 
+from gpuslice_placer.engine.bookings.choice import Preferences, choose
+from gpuslice_placer.engine.bookings.fleet import BookableFleet
+from gpuslice_placer.engine.bookings.overlaps import Overlap, ever_overlap, overlaps
+from gpuslice_placer.engine.bookings.running_work import RunningWork
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.booked_room import BookedGpu, BookedGpus, Room
 from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.config import SchedulerConfig
-from gpuslice_placer.engine.rooms.choice import Preferences, choose
-from gpuslice_placer.engine.rooms.fleet import BookableFleet
-from gpuslice_placer.engine.rooms.overlaps import Overlap, ever_overlap, overlaps
-from gpuslice_placer.engine.rooms.running_work import RunningWork
 
 _NONE = frozenset[BookedGpu]()
 _EMPTY = Room()

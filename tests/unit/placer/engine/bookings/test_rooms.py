@@ -80,7 +80,7 @@ def test_gpus_that_will_be_free_in_time_are_preferred():
     bench.acquire("soft", user="bob", hosts=["d"], **SOFT)
     booking = book(bench, "paper", gpus=2)
     assert sizes(bench, "paper") == {"c": 1, "d": 1}
-    assert bench.engine.rooms.in_the_way(booking) == []
+    assert bench.engine.booking_reconciler.in_the_way(booking) == []
 
 
 def test_work_in_the_way_is_listed_and_the_booking_moves_once_other_gpus_are_free():
@@ -88,7 +88,7 @@ def test_work_in_the_way_is_listed_and_the_booking_moves_once_other_gpus_are_fre
     jobs = {places(bench.acquire(name, user="bob"))[0][0]: name for name in ("one", "two")}
     booking = book(bench, "paper", gpus=1)
     (host,) = held(bench, "paper")
-    assert [grant.name for grant in bench.engine.rooms.in_the_way(booking)] == [jobs.pop(host)]
+    assert [grant.name for grant in bench.engine.booking_reconciler.in_the_way(booking)] == [jobs.pop(host)]
     ((other_host, other_job),) = jobs.items()
     bench.at(60)
     bench.release(other_job)
@@ -100,7 +100,10 @@ def test_work_without_gpus_is_in_the_way_of_maintenance_alone():
     bench = Bench(node(1))
     bench.acquire("cpu", user="bob", gpus=0, cpus=1)
     paper, psu = book(bench, "paper", hosts="n"), book(bench, "psu", "5h", maintenance=True, hosts="n")
-    assert [[grant.name for grant in bench.engine.rooms.in_the_way(each)] for each in (paper, psu)] == [[], ["cpu"]]
+    assert [[grant.name for grant in bench.engine.booking_reconciler.in_the_way(each)] for each in (paper, psu)] == [
+        [],
+        ["cpu"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -258,7 +261,7 @@ def test_a_failure_that_hits_many_bookings_is_mended_in_slices_without_a_false_a
     bench = Bench(node(8, "a"), node(8, "b"))
     for number in range(8):
         book(bench, f"b{number}", gpus=1)
-    monkeypatch.setattr("gpuslice_placer.engine.rooms.allocation._MAX_EFFORT", 100)
+    monkeypatch.setattr("gpuslice_placer.engine.bookings.allocation._MAX_EFFORT", 100)
     down(bench, "a")
     assert bench.engine.next_due() == bench.engine.now
     messages = [message for _ in range(8) for message in told(bench)]
@@ -285,7 +288,7 @@ def test_a_flapping_host_is_one_message_and_its_recovery_another():
         bench.report("n")
         messages += told(bench)
     assert len(messages) == 1
-    bench.engine.advance(bench.engine.rooms.wake_at)
+    bench.engine.advance(bench.engine.booking_reconciler.wake_at)
     assert (bench.engine.now, len(told(bench))) == (720, 1)
     down(bench, "n")
     assert len(told(bench)) == 1
@@ -375,7 +378,7 @@ def test_a_count_leaves_a_host_that_stays_silent_after_a_restart():
     book(bench, "paper", gpus=2)
     engine = restarted(bench)
     report(engine, "b")
-    engine.advance(engine.rooms.wake_at)
+    engine.advance(engine.booking_reconciler.wake_at)
     engine.reconcile()
     assert {gpu.host for gpu in engine.state.bookings["paper"].room.usual} == {"b"}
 

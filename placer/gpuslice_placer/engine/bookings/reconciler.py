@@ -2,15 +2,15 @@
 
 from math import inf
 
+from gpuslice_placer.engine.bookings import allowance, problems
+from gpuslice_placer.engine.bookings.allocation import Allocation
+from gpuslice_placer.engine.bookings.fleet import BookableFleet, is_unheard
+from gpuslice_placer.engine.bookings.overlaps import WINDOW_STEP_S
+from gpuslice_placer.engine.bookings.owner_messages import OwnerMessages, next_message_at
+from gpuslice_placer.engine.bookings.running_work import RunningWork
 from gpuslice_placer.engine.model.booked_room import Room
 from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.records import Grant, replace
-from gpuslice_placer.engine.rooms import allowance, problems
-from gpuslice_placer.engine.rooms.allocation import Allocation
-from gpuslice_placer.engine.rooms.fleet import BookableFleet, is_unheard
-from gpuslice_placer.engine.rooms.overlaps import WINDOW_STEP_S
-from gpuslice_placer.engine.rooms.owner_messages import OwnerMessages, next_message_at
-from gpuslice_placer.engine.rooms.running_work import RunningWork
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_shared.base.errors import Blocked
 
@@ -18,7 +18,7 @@ _AWAIT_HOSTS_S = 30.0  # Hosts get so long to report after the placer's start.
 _REVIEW_EVERY_S = 10.0  # While work starts and ends, rooms are checked for work in the way at most this often.
 
 
-class RoomKeeper:
+class BookingReconciler:
     """Changes bookings' rooms when the bookings or the fleet change. All that it must remember is in their records."""
 
     def __init__(self, scheduler: Scheduler) -> None:

@@ -1,9 +1,9 @@
 """The words for why a booking lacks GPUs, for a refusal and for one that cannot be kept."""
 
+from gpuslice_placer.engine.bookings.allocation import Allocation, Shortfall
+from gpuslice_placer.engine.bookings.fleet import BookableFleet, outage
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.booking import Booking, Occurrence
-from gpuslice_placer.engine.rooms.allocation import Allocation, Shortfall
-from gpuslice_placer.engine.rooms.fleet import BookableFleet, outage
 from gpuslice_shared.base.time_zones import format_time
 from gpuslice_shared.base.units import counted, some
 

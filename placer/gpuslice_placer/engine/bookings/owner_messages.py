@@ -2,12 +2,12 @@
 
 from math import inf
 
+from gpuslice_placer.engine.bookings.running_work import RunningWork
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.booked_room import Room
 from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.records import replace
-from gpuslice_placer.engine.rooms.running_work import RunningWork
 from gpuslice_shared.base.time_zones import format_time
 from gpuslice_shared.base.units import some
 

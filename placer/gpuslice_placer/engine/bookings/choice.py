@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Set
 from typing import NamedTuple
 
+from gpuslice_placer.engine.bookings.fleet import BookableFleet
 from gpuslice_placer.engine.model.booked_room import BookedGpu, BookedGpus
 from gpuslice_placer.engine.model.demand import GpuModel
 from gpuslice_placer.engine.model.topology import best_level, best_set, positions
-from gpuslice_placer.engine.rooms.fleet import BookableFleet
 
 _NONE = frozenset[BookedGpu]()
 

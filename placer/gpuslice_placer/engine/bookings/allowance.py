@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from math import inf
 
+from gpuslice_placer.engine.bookings.allocation import Allocation
+from gpuslice_placer.engine.bookings.fleet import BookableFleet
+from gpuslice_placer.engine.bookings.overlaps import overlaps
 from gpuslice_placer.engine.model.booked_room import BookedGpus
 from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, SchedulerConfig
 from gpuslice_placer.engine.model.demand import BILLION
 from gpuslice_placer.engine.queues.tree import QueueTree, QuotaScope
-from gpuslice_placer.engine.rooms.allocation import Allocation
-from gpuslice_placer.engine.rooms.fleet import BookableFleet
-from gpuslice_placer.engine.rooms.overlaps import overlaps
 from gpuslice_shared.base.errors import Blocked, Denied
 from gpuslice_shared.base.time_zones import format_time
 from gpuslice_shared.base.units import format_gpus
