@@ -68,6 +68,15 @@ class QueueSpec(Bounds):
         """Whether the queue is only for its `groups` and `users`."""
         return self.groups is not None or self.users is not None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _members_have_a_value(cls, data: Any) -> Any:
+        """Refuse a bare `users:` or `groups:`, since taking the last name off a list must not open the queue."""
+        keys = [key for key in ("users", "groups") if key in data] if isinstance(data, dict) else []
+        if keys and all(data[key] is None for key in keys):
+            raise KeyProblem(keys[0], "has no value; write [] for nobody, or leave the key out for anyone")
+        return data
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(set(map(words, self.models))) < len(self.models):

@@ -5,7 +5,7 @@ import pytest
 from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.permissions import Caller, Permits
-from gpuslice_shared.base.errors import Denied
+from gpuslice_shared.base.errors import BadInput, Denied
 from gpuslice_shared.spec.request import Request
 
 QUEUES = {
@@ -85,3 +85,11 @@ def test_the_placer_warns_if_any_local_user_can_borrow_the_whole_fleet(default, 
     settings = {"broker": broker, "tokens": tokens, "local_users": {}}
     config = PlacerConfig.parse(settings | {"queues": QUEUES | {"default": default}})
     assert any("may borrow every free GPU" in warning for warning in config.warnings()) == warns
+
+
+@pytest.mark.parametrize("key", ["users", "groups"])
+def test_a_list_of_members_with_no_value_does_not_open_the_queue(key):
+    with pytest.raises(BadInput, match=rf"queues.lab.{key}: has no value; write \[\] for nobody"):
+        SchedulerConfig.parse({"queues": {"lab": {key: None}}})
+    config = SchedulerConfig.parse({"queues": {"lab": {"users": "ann", "groups": "lab", key: None}}})
+    assert config.queues["lab"].has_members
