@@ -1,6 +1,7 @@
 """The placer's config file."""
 
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -8,16 +9,29 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from gpuslice_placer.destinations import Destination
+from gpuslice_placer.engine.model.booking import booking_of
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, QueueSpec, SchedulerConfig
 from gpuslice_placer.engine.model.membership import QueueAccess
 from gpuslice_placer.permissions import Permits, Token
 from gpuslice_shared.base.errors import BadInput
+from gpuslice_shared.base.local_zone import local_zone
 from gpuslice_shared.runtime.mqtt import BrokerConfig
 from gpuslice_shared.spec.address import Address, require_loopback
+from gpuslice_shared.spec.booking import BookingSpec
 from gpuslice_shared.spec.fields import AnyCase, Duration, KeyProblem, Policy
 from gpuslice_shared.spec.tls import Tls
 
 DEFAULT_PATH = Path("/etc/gpuslice/placer.yaml")
+_EARLY_WEEK = range(1_600_000_000, 1_600_604_800, 6 * 3600)  # A week in 2020, before any booking was written.
+
+
+def _time_problem(spec: BookingSpec, now: float) -> str | None:
+    """Say why a booking's times cannot be used if they are read at `now`, or return None if they can."""
+    try:
+        booking_of(spec, now, local_zone())
+    except BadInput as error:
+        return str(error)
+    return None
 
 
 class SiteConfig(SchedulerConfig):
@@ -25,6 +39,16 @@ class SiteConfig(SchedulerConfig):
 
     notify: Annotated[tuple[Destination, ...], Field(max_length=64)] = ()
     local_users: Permits | None = None  # What users with an agent's voucher may do. None refuses vouchers.
+
+    @model_validator(mode="after")
+    def _booking_times_are_usable(self) -> Self:
+        """Refuse times that were never usable. Those that have only gone stale must not keep a placer from starting."""
+        for index, spec in enumerate(self.bookings):
+            problem = _time_problem(spec, time.time())
+            if problem and all(_time_problem(spec, then) for then in _EARLY_WEEK):
+                key, _, reason = problem.partition(": ")
+                raise KeyProblem(("bookings", index, key), reason)
+        return self
 
 
 class PlacerConfig(SiteConfig):
@@ -69,6 +93,12 @@ class PlacerConfig(SiteConfig):
         for name, spec in self.queues.items():
             if spec.limit and spec.limit < (spec.quota or 0):
                 yield f"queue {name} has a limit below its quota"
+        now = time.time()
+        for booking in self.bookings:
+            if problem := _time_problem(booking, now):
+                yield f"booking {booking.name} has no time left: {problem}"
+            elif booking_of(booking, now, local_zone()).ends_at <= now:
+                yield f"booking {booking.name} is over; correct its times, or take it out"
         default = self.queues.get(DEFAULT_QUEUE, QueueSpec())
         is_for_anyone = self.local_users and QueueAccess(self, "", bound_to=self.local_users.queues).may_use(
             DEFAULT_QUEUE

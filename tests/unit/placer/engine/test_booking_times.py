@@ -9,6 +9,7 @@ from zoneinfo import TZPATH
 
 import pytest
 
+from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import bookings
 from gpuslice_placer.engine.model.booked_room import BookedGpu, Room
@@ -168,3 +169,23 @@ def test_a_past_booking_is_pruned_after_a_month_unless_it_is_in_the_config():
         engine.advance(NOW + days * DAY)
         bookings.prune(engine)
         assert set(engine.state.bookings) == left
+
+
+def placer_config(entry):
+    broker = {"address": "127.0.0.1:1883", "username": "placer", "password": "secret"}
+    return PlacerConfig.parse({"broker": broker, "tokens": [{"sha256": "0" * 64, "user": "root"}], "bookings": [entry]})
+
+
+def test_a_placers_config_refuses_times_that_were_never_usable():
+    with pytest.raises(BadInput, match=r"bookings\[0\].from: '7200' is not a time"):
+        placer_config(fields(7200))
+    with pytest.raises(BadInput, match=r"bookings\[0\].until: '2027-01-01' is before the first start"):
+        placer_config(fields("2027-02-01", every="week", until="2027-01-01"))
+
+
+def test_a_placers_config_only_warns_of_a_booking_that_is_over():
+    assert list(placer_config(fields(every="week")).warnings()) == []
+    (stale,) = placer_config(fields(every="week", until="2024-01-01")).warnings()
+    (past,) = placer_config(fields("2024-01-01")).warnings()
+    assert stale.startswith("booking b has no time left: until")
+    assert past.startswith("booking b is over")
