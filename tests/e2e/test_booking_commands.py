@@ -87,3 +87,9 @@ def test_create_lists_work_in_the_way_and_show_says_why_a_booking_cannot_be_kept
         cluster.cli("host", "cordon", "n")
         assert "it has 0 of its 2 GPUs, since n is cordoned" in cluster.client.booking("paper").problem
         assert "cannot be kept" in cluster.cli("booking", "show", "paper").stdout
+
+
+def test_a_booking_that_names_no_queue_says_who_pays(up):
+    made = up.cli("booking", "create", "solo", "--user", "ann", "--gpus", "1", "--from", "2098-01-01", "--for", "1h")
+    up.client.delete_booking("solo")
+    assert "billed to ann alone" in made.stdout

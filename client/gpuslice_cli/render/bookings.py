@@ -72,6 +72,8 @@ def booking_lines(booking: Booking) -> Iterator[str]:
     for occurrence in booking.occurrences:
         gpus = [f"{host.name} GPU {','.join(map(str, host.gpus))}" for host in occurrence.hosts]
         yield f"  {_span(occurrence)}" + (f": {some(gpus, _MAX_NAMED)}" if gpus else "")
+    if booking.user and not booking.queue:
+        yield f"  It names no queue, so its unused hours are billed to {booking.user} alone. `--queue` says who pays."
     if booking.configured:
         yield "  It comes from the placer's config."
     else:
