@@ -79,13 +79,15 @@ def test_users_can_write_no_file_and_read_no_secret(lab):
 def test_a_users_work_is_on_the_simulated_gpus_until_they_are_removed(lab):
     run = "gpuslice run --name burn --memory 2GiB --isolation mps --time-limit 10m -- gpuslice sim burn --memory"
     assert "under an MPS limit" in lab.run("eve", "a100-1", f"{run} 3GiB", code=1)
-    with subprocess.Popen(lab.command("eve", "a100-1", f"exec {run} 1GiB"), stdout=subprocess.PIPE, text=True) as work:
+    command = lab.command("eve", "a100-1", f"exec {run} 1GiB")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as work:
         try:
             assert work.stdout.readline().startswith("holding 1 GiB")
             gpus = lambda: [gpu for host in lab.admin.status().hosts for gpu in host.gpus]  # noqa: E731
             until(lambda: any(process.user == "eve" for gpu in gpus() for process in gpu.processes))
             assert lab.admin.remove_user("eve").grants == 1
             assert work.wait(30) != 0
+            assert "burn has stopped, and the placer no longer accepts your calls" in work.stderr.read()
         finally:
             work.kill()
     assert "eve has been removed" in lab.run("eve", "h100", "! gpuslice status")

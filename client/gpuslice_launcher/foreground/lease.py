@@ -129,6 +129,8 @@ def _release(client: Client, grant: Grant, result: RunResult, config: Path | Non
                 return _release(new_client, grant, result, None)
         if result.left_with_agent:
             say(f"{grant.name} will be released through its agent, which has the exit code: {error}")
+        elif isinstance(error, Denied):  # If its user has been removed, the grant has ended already.
+            say(f"{grant.name} has stopped, and the placer no longer accepts your calls: {error}")
         else:
             say(f"{grant.name} could not be released, and will end by itself: {error}")
         return False
