@@ -1,6 +1,7 @@
 """The admins' commands that cordon, drain and resume a host, or cordon and resume one of its GPUs."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -9,6 +10,7 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import hosts, pins
 from gpuslice_placer.engine.lifecycle.drains import with_note
 from gpuslice_placer.engine.model.records import replace
+from gpuslice_shared.base.calendar_times import calendar_time
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.times import format_moment, moment
 from gpuslice_shared.base.units import DAY, some
@@ -65,9 +67,18 @@ def apply_change(engine: Engine, name: str, change: HostChange) -> None:
         _close(engine, name, change)
 
 
+def _moment_or_named_day(text: str, now: float, utc_offset: Callable[[float], float]) -> float:
+    """Parse a time, which may name a day as a booking's does, such as `fri 18:00`."""
+    try:
+        return moment(text, now, utc_offset)
+    except BadInput:
+        wall = calendar_time(text, now + utc_offset(now), "UTC").wall
+        return wall - utc_offset(wall - utc_offset(wall))
+
+
 def _time_to_force(engine: Engine, text: str, now: float) -> float:
     try:
-        at = moment(text, now, engine.clock.utc_offset)
+        at = _moment_or_named_day(text, now, engine.clock.utc_offset)
     except BadInput as error:
         raise BadInput(f"by: {error}") from None
     if at <= now:

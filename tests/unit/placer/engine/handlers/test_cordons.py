@@ -180,3 +180,11 @@ def test_a_bad_command_is_named_and_changes_nothing(action, options, words):
 def test_a_time_is_written_as_the_standard_library_writes_it(at, offset):
     expected = datetime.fromtimestamp(at, timezone(timedelta(seconds=offset))).isoformat(" ")
     assert format_moment(at, lambda _: offset) == f"{expected[:-6]} {expected[-6:]}"
+
+
+@pytest.mark.parametrize("by", ["fri 18:00", "Tomorrow 18:00"])
+def test_a_drain_takes_a_day_by_name_in_the_placers_zone(by):
+    bench = Bench(node(1, "a"))
+    bench.engine.clock.utc_offset = lambda _: 3600
+    change(bench, "drain", by=by)
+    assert bench.state.hosts["a"].record.drain_by == (24 + 17) * 3600  # The clock starts on a Thursday.
