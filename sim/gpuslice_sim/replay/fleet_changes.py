@@ -1,6 +1,7 @@
 """The changes that `gpuslice whatif` can make to an exported fleet."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import count, islice
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -8,7 +9,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, model_validator
 
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, SchedulerConfig
-from gpuslice_shared.base.errors import BadInput
+from gpuslice_placer.engine.model.membership import QueueAccess
+from gpuslice_shared.base.errors import BadInput, Denied
 from gpuslice_shared.base.units import some
 from gpuslice_shared.spec import files
 from gpuslice_shared.spec.booking import BookingSpec
@@ -81,10 +83,12 @@ def changed(fleet: Fleet, additions: Sequence[Addition], removals: Sequence[str]
 
 
 def retargeted(events: Sequence[Event], before: Fleet, after: Fleet) -> list[Event]:
-    """Return the events with the hosts that their requests name adapted to the changed fleet.
+    """Return the events with their requests' hosts and queues adapted to the changed fleet.
 
     `gpuslice run` names the host that it runs on, so added hosts would otherwise get no work, and a removed one's work
     would vanish. A request may use the copies of its hosts. If none of its hosts is left, it may use any.
+
+    Work of `default`, or of a queue that has gone, moves to the one queue whose `users` newly name its user.
     """
     old, new = before.by_name(), after.by_name()
     successors = {name: [name] if name in new else [] for name in old}
@@ -97,7 +101,16 @@ def retargeted(events: Sequence[Event], before: Fleet, after: Fleet) -> list[Eve
         hosts = tuple(each for name in role.hosts for each in successors.get(name, [name]))
         return role.model_copy(update={"hosts": hosts})
 
+    @cache
+    def new_queue(user: str, queue: str) -> str:
+        own = _own_queue(after, user)
+        if queue == DEFAULT_QUEUE:  # A user who already had that queue chose `default` on purpose.
+            return own if own != _own_queue(before, user) else queue
+        return queue if queue in after.queues or own == DEFAULT_QUEUE else own
+
     def with_roles(request: ReplayRequest) -> ReplayRequest:
+        if request.user and (queue := new_queue(request.user, request.queue)) != request.queue:
+            request = request.model_copy(update={"queue": queue})
         if request.roles:
             request = request.model_copy(update={"roles": {key: adapted(role) for key, role in request.roles.items()}})
         return adapted(request)
@@ -106,6 +119,14 @@ def retargeted(events: Sequence[Event], before: Fleet, after: Fleet) -> list[Eve
         event.model_copy(update={"requests": tuple(map(with_roles, event.requests))}) if event.requests else event
         for event in events
     ]
+
+
+def _own_queue(fleet: Fleet, user: str) -> str:
+    """Return the one queue whose `users` name the user, or else `default`. A history has no groups."""
+    try:
+        return QueueAccess(fleet, user, exempt=True).choose()
+    except Denied:
+        return DEFAULT_QUEUE
 
 
 def _possible_bookings(fleet: Fleet) -> Iterator[BookingSpec]:

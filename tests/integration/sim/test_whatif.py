@@ -151,6 +151,16 @@ def test_other_queues_come_from_any_config_and_lost_queues_go_to_the_default(tmp
     assert (outcome.unknown_queues, outcome.queues["default"]["expirations"]) == (["lab"], 1)
 
 
+def test_work_moves_to_the_queue_that_newly_names_its_user(tmp_path):
+    were_in = {"ann": "default", "bob": "default", "cat": "gone", "dan": "default"}
+    events = [acquire(200 * n, user, "100s", user=user, queue=queue) for n, (user, queue) in enumerate(were_in.items())]
+    kept = {"default": {"quota": 1}, "own": {"quota": 1, "users": ["dan"]}}
+    history = History(events, queues=kept | {"gone": {"quota": 1}})
+    (path := tmp_path / "q.yaml").write_text(json.dumps({"queues": kept | {"lab": {"quota": 1, "users": "ann, cat"}}}))
+    outcome = history.replayed(**read_settings(path))
+    assert {queue: row["starts"] for queue, row in outcome.queues.items()} == {"default": 2, "lab": 2}
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [("lab: {quota: 1}", "has no `queues`"), ("queues:\n  lab: {qouta: 1}", ":2: .*mean quota")]
 )
