@@ -149,9 +149,8 @@ def _select(records: list[Booking], query: _Query, now: float) -> Steps[list[tup
 def _detailed_view(engine: Engine, booking: Booking) -> View:
     since = engine.now if booking.ends_at > engine.now else booking.ends_at - 1  # One that is over shows its last.
     view = booking_view(engine.state, booking, engine.now, islice(booking.occurrences(since), _SHOWN_OCCURRENCES))
-    return view | {
-        "in_the_way": [in_the_way_view(grant, engine.now) for grant in engine.booking_reconciler.in_the_way(booking)]
-    }
+    in_the_way = engine.booking_reconciler.in_the_way(booking)
+    return view | {"in_the_way": [in_the_way_view(grant, engine.now) for grant in in_the_way]}
 
 
 def _summary(booking: Booking) -> str:

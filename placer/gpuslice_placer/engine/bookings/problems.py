@@ -4,10 +4,19 @@ from gpuslice_placer.engine.bookings.allocation import Allocation, Shortfall
 from gpuslice_placer.engine.bookings.fleet import BookableFleet, outage
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.booking import Booking, Occurrence
+from gpuslice_placer.engine.model.config import DEFAULT_QUEUE, SchedulerConfig
 from gpuslice_shared.base.time_zones import format_time
 from gpuslice_shared.base.units import counted, some
 
 _MAX_NAMED = 4  # The most hosts, bookings or causes that a message lists.
+
+
+def lack_of_queue(config: SchedulerConfig, booking: Booking) -> str | None:
+    """Return a clause that says that the booking is for a queue which has left the config, or None."""
+    _, queue = booking.owner
+    if queue is None or queue == DEFAULT_QUEUE or queue in config.queues:
+        return None
+    return f"its queue {queue} is no longer in the config, so nobody can use the GPUs that it holds"
 
 
 def lack_of_hardware(state: State, fleet: BookableFleet, booking: Booking) -> str | None:

@@ -143,7 +143,8 @@ class BookingReconciler:
             room = allocation.rooms[name]
             if room is booking.room and (self._awaits_hosts or not reword or name in self._to_mend):
                 continue
-            clause = problems.lack_of_hardware(self._state, self._fleet, booking)
+            clause = problems.lack_of_queue(self._scheduler.config, booking)
+            clause = clause or problems.lack_of_hardware(self._state, self._fleet, booking)
             clause = clause or problems.lack_of_room(allocation, self._fleet, booking, self._clock.now)
             out_of_service = tuple(sorted(gpu.uuid for gpu in room.all_gpus & self._fleet.out_of_service))
             problem = f"{clause[0].upper()}{clause[1:]}." if clause else None

@@ -1,8 +1,9 @@
-"""Where bookings meet agents' graces, growing memory, defrag, retries, starving grants and services' curves."""
+"""Where bookings meet reloads, graces, growing memory, defrag, retries, starving grants and curves."""
 
 from gpuslice_placer.engine.handlers import grants
+from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_shared.protocol.messages import SlotStatus
-from tests.support.bookings import book, held
+from tests.support.bookings import book, held, told
 from tests.support.offline import SOFT, Bench, device, node, outcome, places
 from tests.support.serving import HOUR, Stage
 
@@ -75,3 +76,15 @@ def test_a_curve_lacks_the_room_that_is_booked():
     assert not stage.do("plan")["plan"]["shortfall"]
     book(stage, "psu", start="7h", length="3h", maintenance=True, gpus=1)
     assert stage.do("plan")["plan"]["shortfall"]
+
+
+def test_a_booking_whose_queue_has_left_the_config_says_so():
+    bench = Bench(node(1), queues={"lab": {"quota": 1}})
+    book(bench, "course", queue="lab", gpus=1)
+    config = bench.engine.config
+    bench.engine.reconfigure(SchedulerConfig())
+    ((user, body),) = told(bench)
+    assert user == "root" and "Its queue lab is no longer in the config" in body
+    bench.engine.reconfigure(config)
+    bench.reconcile()
+    assert bench.state.bookings["course"].problem is None
