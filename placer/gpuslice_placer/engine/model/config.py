@@ -68,20 +68,20 @@ class QueueSpec(Bounds):
         """Whether the queue is only for its `groups` and `users`."""
         return self.groups is not None or self.users is not None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _members_have_a_value(cls, data: Any) -> Any:
-        """Refuse a bare `users:` or `groups:`, since taking the last name off a list must not open the queue."""
-        keys = [key for key in ("users", "groups") if key in data] if isinstance(data, dict) else []
-        if keys and all(data[key] is None for key in keys):
-            raise KeyProblem(keys[0], "has no value; write [] for nobody, or leave the key out for anyone")
-        return data
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(set(map(words, self.models))) < len(self.models):
             raise KeyProblem("models", "names one model twice")
         return self
+
+
+def _members_have_a_value(queue: object) -> object:
+    """Refuse a bare `users:` or `groups:`, since taking the last name off a list must not open the queue."""
+    if isinstance(queue, dict):
+        keys = [key for key in ("users", "groups") if key in queue]
+        if keys and all(queue[key] is None for key in keys):
+            raise KeyProblem(keys[0], "has no value; write [] for nobody, or leave the key out for anyone")
+    return queue
 
 
 class ClassSpec(InputModel):
@@ -112,7 +112,7 @@ class Planning(InputModel):
 class SchedulerConfig(InputModel):
     """The queues, the classes, and the other settings that decide which work runs when."""
 
-    queues: dict[Name, Annotated[QueueSpec, MayBeEmpty]] = {}
+    queues: dict[Name, Annotated[QueueSpec, MayBeEmpty, BeforeValidator(_members_have_a_value)]] = {}
     classes: dict[Name, Annotated[ClassSpec, MayBeEmpty]] = {}
     reserve_after: DurationOrZero = 900
     usage_half_life: Duration | None = None
