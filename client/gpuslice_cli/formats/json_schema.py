@@ -37,6 +37,7 @@ _CLIENT_SCHEMA = {
         "token": _SCALAR,
         "ca": _TEXT,
         "via": _TEXT,
+        "queue": _SCALAR,
         "agents": {"type": ["object", "null"], "additionalProperties": _TEXT},
     },
     # Only a file that has `via` may leave out `placer`.

@@ -193,3 +193,7 @@ def test_a_placers_config_refuses_months_and_doubts_a_misspelt_queue():
     queues = {"vision": {"quota": 8, "limit": 4, "release_idle_after": "off"}}
     bound, limit = PlacerConfig.parse(base | {"queues": queues, "local_users": {"queues": "visoin"}}).warnings()
     assert bound.endswith("did you mean vision?") and limit == "queue vision has a limit below its quota"
+
+
+def test_the_clients_schema_has_every_key_that_its_loader_takes():
+    assert set(schema_of("client")["properties"]) == set(_config._KEYS)
