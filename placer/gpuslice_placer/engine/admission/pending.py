@@ -70,6 +70,7 @@ class PendingIndex(ColumnTable):
     number = column(np.int64)  # `Grant.number`, which orders grants that were made in the same instant.
     charge = column(np.int64)  # The least that the whole grant can be charged.
     _device_charge = column(np.int64)  # The least that one of its devices can be charged.
+    whole_gpus = column(np.int64)  # The most whole GPUs that one of its members needs.
     _sizes = column(np.int64, fields=len(_SIZE_FIELDS))
 
     created = column(float)
@@ -428,6 +429,7 @@ class PendingIndex(ColumnTable):
         self.number[row] = grant.number
         self.charge[row] = estimate.amounts[0]
         self._device_charge[row] = min([estimate.devices.get(need, 0) for need in demand.counts])
+        self.whole_gpus[row] = max([need.gpus if need.whole else 0 for need in demand.counts])
         self._write_sizes(row, demand)
 
         self.created[row] = grant.created_at

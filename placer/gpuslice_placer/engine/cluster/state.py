@@ -102,7 +102,8 @@ class State:
     -----------------  -----------------------------------------  ------------------------------------------------------
     version            `mark_host_dirty`; `put_host`; a `put` of  `Explainer`, `Admission`, the pending reasons and
                        a grant that has slots on a host           `CurveReservations`, to drop cached answers
-    Host.version       The same, for the one host                 `BackfillPlanner`, to keep that host's timeline
+    Host.version       The same, for the one host                 `BackfillPlanner`, to keep that host's timeline, and
+                                                                  `ClearableGpus`, to keep its count
     records_version    `put_host`                                 `Explainer`, `Accounts`, `FleetCapacity`,
                                                                   `ServiceController`, `CurveReservations` and
                                                                   `PlannedJobs`, since the hardware may have changed

@@ -1,6 +1,6 @@
 """Counting: how many slots of one shape the hosts have room for, and which sets of hosts might hold a gang."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from gpuslice_placer.engine.model.demand import Demand, SlotDemand
 from gpuslice_placer.engine.model.rejections import Rejection
 from gpuslice_placer.engine.model.topology import best_set, positions
 from gpuslice_shared.spec.fields import Mode
+
+_NEEDS_PER_STEP = 8  # Asking the filters about one GPU for so many needs counts as a step.
 
 
 def _mig_or_mps_copies(gpu: Gpu, need: SlotDemand, mode: Mode) -> int:
@@ -28,22 +30,28 @@ def _mig_or_mps_copies(gpu: Gpu, need: SlotDemand, mode: Mode) -> int:
     return copies
 
 
-def _copies_by_gpu(host_index: HostIndex, need: SlotDemand) -> Array:
-    """Return how many of the need's devices each GPU could add, in the mode that gives the most."""
+def _copies_by_gpu(host_index: HostIndex, needs: Sequence[SlotDemand]) -> Array:
+    """Return, for each need, how many of its devices each GPU could add, in the mode that gives the most."""
     arrays = host_index.arrays
-    size = host_index.sizes(need)[arrays.kind]
-    copies = np.zeros_like(size)
-    if "exclusive" in need.modes:
-        copies[arrays.whole_mib >= size] = 1
-    if "timeslice" in need.modes:
-        copies = np.maximum(copies, host_index.share_for(need) // np.maximum(size, 1))
-    modes = [mode for mode in need.modes if mode in ("mps", "mig")]
-    if modes:
+    size = np.array([host_index.sizes(need) for need in needs]).take(arrays.kind, 1)
+    takes_whole = np.array(["exclusive" in need.modes for need in needs])[:, None, None]
+    takes_share = np.array(["timeslice" in need.modes for need in needs])[:, None, None]
+    share = np.array([host_index.share_for(need) for need in needs])
+    copies = np.maximum(takes_whole & (arrays.whole_mib >= size), takes_share * (share // np.maximum(size, 1)))
+    carved = [index for index, need in enumerate(needs) if "mps" in need.modes or "mig" in need.modes]
+    if carved:
 
-        def most_copies(gpu: Gpu) -> int:
-            return max(_mig_or_mps_copies(gpu, need, mode) for mode in modes)
+        def most_copies(gpu: Gpu) -> list[int]:
+            host_index.steps.count(len(carved) // _NEEDS_PER_STEP)
+            return [
+                max(
+                    _mig_or_mps_copies(gpu, needs[index], mode) for mode in needs[index].modes if mode in ("mps", "mig")
+                )
+                for index in carved
+            ]
 
-        copies = np.maximum(copies, host_index.per_gpu(arrays.all_rows, arrays.carvable, most_copies, 0))
+        by_gpu = host_index.per_gpu(arrays.all_rows, arrays.carvable, most_copies, [0] * len(carved))
+        copies[carved] = np.maximum(copies[carved], by_gpu.transpose(2, 0, 1))
     return np.asarray(copies)
 
 
@@ -54,26 +62,50 @@ def room(host_index: HostIndex, need: SlotDemand, *, mind_links: bool = False, o
     the slots share a GPU.
     """
     host_index.sync()
+    slots = _slots_without_gpus(host_index, need)
+    if not need.gpus:
+        return slots
+    copies = _copies_by_gpu(host_index, [need])[0]
+    if own_gpus:
+        copies = np.minimum(copies, 1)
+    if mind_links and need.link != "any" and need.gpus > 1:
+        hosts = zip(host_index.hosts, copies.tolist(), slots.tolist(), strict=True)
+        return np.array([_linked_slots(host, by_gpu, need, limit) for host, by_gpu, limit in hosts], int)
+    return _within_gpus(slots, copies, need.gpus)
+
+
+def room_for_each(host_index: HostIndex, needs: Sequence[SlotDemand]) -> list[Array]:
+    """Return `room` for each of the needs. That is much quicker than asking for one at a time."""
+    if not needs:
+        return []
+    host_index.sync()
+    return [
+        _within_gpus(_slots_without_gpus(host_index, need), copies, need.gpus)
+        for need, copies in zip(needs, _copies_by_gpu(host_index, needs), strict=True)
+    ]
+
+
+def _slots_without_gpus(host_index: HostIndex, need: SlotDemand) -> Array:
+    """Return, for each host, how many slots of the need it could add if GPUs were no obstacle."""
     arrays = host_index.arrays
     slots = arrays.slots_left * arrays.open * (host_index.selector_rejections(need) == 0)
     if need.millicores:
         slots = np.minimum(slots, arrays.millicores // need.millicores)
     if need.host_memory_mib:
         slots = np.minimum(slots, arrays.memory_mib // need.host_memory_mib)
-    if not need.gpus:
-        return np.asarray(slots)
-    copies = _copies_by_gpu(host_index, need)
-    if own_gpus:
-        copies = np.minimum(copies, 1)
-    if mind_links and need.link != "any" and need.gpus > 1:
-        hosts = zip(host_index.hosts, copies.tolist(), slots.tolist(), strict=True)
-        return np.array([_linked_slots(host, by_gpu, need, limit) for host, by_gpu, limit in hosts], int)
-    # A slot uses each GPU at most once. So if the k roomiest GPUs serve every slot, the other GPUs must still supply
-    # `need.gpus - k` devices for each. Column k of `rest` counts the devices of those other GPUs.
-    rest = np.cumsum(np.sort(copies, 1), 1)[:, ::-1]
-    for k in range(need.gpus):
-        slots = np.minimum(slots, rest[:, k] // (need.gpus - k) if k < rest.shape[1] else 0)
     return np.asarray(slots)
+
+
+def _within_gpus(slots: Array, copies: Array, gpus: int) -> Array:
+    """Return each host's `slots`, lowered to the number with `gpus` devices each that its GPUs' `copies` allow."""
+    if gpus == 1:
+        return np.asarray(np.minimum(slots, copies.sum(1)))
+    # A slot uses each GPU at most once. So if the k roomiest GPUs serve every slot, the other GPUs must still supply
+    # `gpus - k` devices for each. Column k of `rest` counts the devices of those other GPUs.
+    rest = np.sort(copies, 1).cumsum(1)[:, ::-1]
+    for k in range(gpus):
+        slots = np.minimum(slots, rest[:, k] // (gpus - k) if k < rest.shape[1] else 0)
+    return slots
 
 
 def _linked_slots(host: Host, copies: list[int], need: SlotDemand, limit: int) -> int:

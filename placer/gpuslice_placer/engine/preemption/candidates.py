@@ -228,6 +228,8 @@ class CandidateIndex(ColumnTable):
         deficit = needed - SLACK - np.array([free_soon.get(name, 0) for name in names])
         host = self._host.take(rows)
         size = self._size_on_host.take(rows)
+        if not (np.bincount(host, size, len(names)) >= deficit).take(host).any():
+            return  # This is the usual case on a full fleet, and is known without sorting anything.
         work = self._work(rows, now)
 
         # All orders group the rows by host, so that a host's group has the same positions in each.

@@ -6,7 +6,7 @@ from gpuslice_placer.engine.cluster.filters import share_a_gpu
 from gpuslice_placer.engine.cluster.host import Gpu
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.demand import Demand, SlotDemand
-from gpuslice_placer.engine.placement.capacity import room
+from gpuslice_placer.engine.placement.capacity import room_for_each
 from gpuslice_placer.engine.placement.exact_search import Budget, GangAssignment, Item, search
 from gpuslice_placer.engine.placement.solver import PlacementSolver
 from gpuslice_placer.engine.preemption.candidates import Victim
@@ -36,6 +36,8 @@ def place_all(
     The grants are placed one by one, the largest first. With `jointly`, if that fails for a few grants, an exact search
     over all of them follows.
     """
+    if not _has_enough_idle_gpus(accounts, entries):
+        return None
     plans: dict[GrantAccount, GangAssignment] = {}
     with QuotaTransaction(accounts) as transaction:
         for entry in sorted(entries, key=lambda entry: -accounts.min_charge(entry)[0]):
@@ -50,6 +52,14 @@ def place_all(
     if jointly and plans and len(entries) <= _MAX_JOINT_GRANTS:
         return _place_jointly(accounts, solver, entries)
     return None
+
+
+def _has_enough_idle_gpus(accounts: Accounts, entries: list[GrantAccount]) -> bool:
+    """Whether the fleet has as many idle GPUs as the grants need whole ones. That rules out most sets of moves."""
+    host_index = accounts.state.host_index
+    host_index.sync()
+    needed = sum(need.gpus * count for entry in entries for need, count in entry.demand.counts.items() if need.whole)
+    return needed <= int(host_index.arrays.idle.sum())
 
 
 def _place_jointly(
@@ -100,7 +110,9 @@ class Vacancies:
         self._host_index = accounts.state.host_index
         self._by_host: dict[SlotDemand, list[int]] = {}
         if len(shapes) <= _MAX_SHAPES_COUNTED:  # With more, counting costs more than it saves.
-            self._by_host = {shape: room(self._host_index, shape).tolist() for shape in shapes}
+            counted = list(shapes)
+            rooms = room_for_each(self._host_index, counted)
+            self._by_host = {shape: room.tolist() for shape, room in zip(counted, rooms, strict=True)}
         self._total = {shape: sum(counts) for shape, counts in self._by_host.items()}
         wants_any_whole_gpus = all(need.whole and need.link == "any" for need in incoming.demand.counts)
         self._gpus_are_interchangeable = wants_any_whole_gpus and not self._host_index.mixed

@@ -22,7 +22,7 @@ from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
 from gpuslice_placer.engine.queues.capacity import SLACK
 from gpuslice_placer.engine.queues.fair_share import below_common_ancestor
-from gpuslice_placer.engine.queues.guarantee import is_guaranteed, is_inside_quota, use_of
+from gpuslice_placer.engine.queues.guarantee import is_guaranteed, is_inside_quota, may_be_inside_quota, use_of
 from gpuslice_placer.engine.queues.reservation import Reservation, book_reservations
 from gpuslice_placer.engine.queues.table import QueueTable
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction, amounts_of, place_within_limits
@@ -87,14 +87,18 @@ class Preempt:
     def preemption_plan(self, victims: Sequence[Victim]) -> PreemptionPlan | None:
         with QuotaTransaction(self.context.accounts) as transaction:
             self._evict(transaction, victims)
-            plan = self._place_incoming()
             evicted = [victim.entry for victim in victims]
+            plan = self._place_incoming() if self._might_be_entitled(evicted) else None
             if not plan or not self._is_entitled(evicted, plan):
                 return None
             return PreemptionPlan(evicted, plan, moves=[])
 
     def _is_entitled(self, evicted: list[GrantAccount], plan: GangAssignment) -> bool:
         """Whether the incoming grant may have this placement at the victims' expense. They are evicted by now."""
+        return True
+
+    def _might_be_entitled(self, evicted: list[GrantAccount]) -> bool:
+        """Whether `_is_entitled` might hold for some placement. Where it cannot, the costly placement is saved."""
         return True
 
     def _evict(self, transaction: QuotaTransaction, victims: Sequence[Victim]) -> None:
@@ -159,7 +163,12 @@ class Reclaim(Preempt):
         return True
 
     def _is_entitled(self, evicted: list[GrantAccount], plan: GangAssignment) -> bool:
-        amount = amounts_of(self.context.accounts, plan)[self._scope]
+        return self._may_reclaim(amounts_of(self.context.accounts, plan)[self._scope], evicted)
+
+    def _might_be_entitled(self, evicted: list[GrantAccount]) -> bool:
+        return self._may_reclaim(self.context.accounts.min_charge(self.context.incoming)[self._scope], evicted)
+
+    def _may_reclaim(self, amount: int, evicted: list[GrantAccount]) -> bool:
         own_leaf = self.context.incoming.leaf
         gaining = {queue for entry in evicted for queue in below_common_ancestor(own_leaf, entry.leaf)}
         return all(amount <= reclaimable(queue, self._scope) for queue in gaining)
@@ -217,6 +226,10 @@ class ReclaimQuota(Preempt):
         amounts = amounts_of(self.context.accounts, plan)
         own_leaf = self.context.incoming.leaf
         return all(is_guaranteed(own_leaf, amounts, leaf) for leaf in {entry.leaf for entry in evicted} - {own_leaf})
+
+    def _might_be_entitled(self, evicted: list[GrantAccount]) -> bool:
+        incoming = self.context.incoming
+        return may_be_inside_quota(incoming) or all(entry.leaf is incoming.leaf for entry in evicted)
 
 
 class Consolidate(Preempt):
@@ -276,6 +289,8 @@ class EvictAndMove(Preempt):
             return None
         with QuotaTransaction(context.accounts) as transaction:
             self._evict(transaction, victims)
+            if not self._eviction._might_be_entitled(evicted):
+                return None
             plans = place_all(context.accounts, context.solver, [context.incoming, *moved], jointly=False)
             if not plans:
                 return None

@@ -11,6 +11,7 @@ from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.admission.starvation import is_starving
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.preemption.candidates import CandidateIndex, cost_of_less_work, cost_to_beat, victim
+from gpuslice_placer.engine.preemption.clearable import ClearableGpus
 from gpuslice_placer.engine.preemption.consolidation import Vacancies
 from gpuslice_placer.engine.preemption.deferrals import Deferrals
 from gpuslice_placer.engine.preemption.policies import (
@@ -79,6 +80,7 @@ class Preemptor:
         self._admission = admission
         self._accounts = admission.accounts
         self.candidates = CandidateIndex(admission.accounts)
+        self._clearable = ClearableGpus(admission.accounts.state)
         self.wake_at = inf  # When a candidate that was passed over loses its protection, or a deferral ends.
         # The ids of grants that have preempted others. So that grants cannot evict each other in a loop, these are
         # protected until work comes or goes, when the scheduler clears the set. `_quota_attempts` has the one
@@ -270,7 +272,11 @@ class Preemptor:
             moves &= pending.within_limits()
         else:
             moves[:] = False
-        return Prospects(evictions & may_preempt, moves)
+        evictions &= may_preempt
+        if most_needed := int(pending.whole_gpus[evictions | moves].max(initial=0)):
+            might_fit = pending.whole_gpus <= self._clearable.most_on_one_host(enough=most_needed)
+            return Prospects(evictions & might_fit, moves & might_fit)
+        return Prospects(evictions, moves)
 
     def _scopes_above_share(self, leaves: Array, now: float) -> list[int]:
         """Return the quota scopes in which any of the marked queues uses more than its fair share."""

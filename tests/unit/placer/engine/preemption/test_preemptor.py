@@ -41,6 +41,19 @@ def test_victims_are_on_the_one_host_where_fewest_will_do(hosts_count):
     assert stopped(bench) == ["pair0", "pair1"]
 
 
+def test_no_victims_are_sought_while_work_that_cannot_be_stopped_is_on_every_host():
+    bench = Bench(node(4, count=2))
+    for host in ("n-1", "n-2"):
+        bench.acquire(f"firm on {host}", fraction=0.1, hosts=host)
+    bench.many("one", 6, preemptible=True)
+    assert bench.acquire("large", gpus=4, priority=60, wait=True).state == "pending"
+    prospects = bench.engine.scheduler.preemptor.prospects(bench.engine.now)
+    assert not (prospects.evictions | prospects.moves).any()
+    bench.release("firm on n-2")
+    assert places(bench["large"])[0][0] == "n-2"
+    assert bench.preemptions() == 3
+
+
 def test_shares_and_instances_are_stopped_on_one_gpu():
     bench = Bench(node(8))
     bench.many("tenth", 70, fraction=0.1, preemptible=True)
