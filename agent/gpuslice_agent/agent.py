@@ -138,6 +138,7 @@ class Agent:
             time=time.time(),
             take_up_id=self._rebuilder.request_id,
             slurm_jobs=self.slurm.jobs.statuses(),
+            heartbeat=self._config.heartbeat,
         )
 
     async def vouch(self, host: str, uid: int) -> str:

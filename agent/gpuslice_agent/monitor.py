@@ -49,6 +49,7 @@ class GpuMonitor:
         """Return the GPU's status. Building one reads /proc, so it is cached until one of its inputs changes."""
         inputs = (
             gpu.sample,
+            gpu.is_stale,
             gpu.trouble,
             self._journal.obstacle,
             tuple(gpu.claims.items()),

@@ -33,6 +33,7 @@ def status_of(
     """
     sample = gpu.sample
     loan = gpu.loan
+    stale = gpu.is_stale
     processes = [_process(gpu, seen, attribution, exemptions) for seen in sample.processes]
     mib_by_slot: Counter[str | None] = Counter()
     unmanaged = []
@@ -54,8 +55,10 @@ def status_of(
     return GpuStatus(
         uuid=gpu.uuid,
         problem="it is being reset" if gpu.resetting else gpu.trouble,
-        used_mib=None if gpu.problem else sample.used_mib,
-        utilization=None if gpu.problem else sample.utilization,
+        used_mib=None if stale else sample.used_mib,
+        utilization=None if stale else sample.utilization,
+        stale=stale,
+        last_read_at=gpu.sampled_at if stale else None,
         mig_enabled=sample.mig_enabled,
         mig_pending=sample.mig_pending,
         outside_mib=outside_mib,

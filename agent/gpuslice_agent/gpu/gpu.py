@@ -21,6 +21,7 @@ from gpuslice_shared.spec.fields import MODES, Mode
 DEFAULT, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3  # These are NVML's compute modes.
 NOT_SHOWN = "the driver does not show it"  # The trouble of a GPU that is not in the inventory.
 _BACKOFF_AFTER_HANG_S = 120
+_LATE_SAMPLE_S = 5.0  # Once the next sample is this late, the last one no longer passes for the present.
 
 
 class Gpu:
@@ -41,7 +42,9 @@ class Gpu:
         self.lock = asyncio.Lock()  # Whoever changes the hardware holds this.
         self.probe_lock = asyncio.Lock()  # This keeps the fabric probe apart from a reset or a change of MIG mode.
 
-        self.sample = Sample()  # The last good sample. It is out of date while `problem` is set.
+        self.sample = Sample()  # The last good sample. It is out of date while `is_stale`.
+        self.sampled_at: float | None = None  # When it was taken, on the monotonic clock.
+        self._poll = config.poll
         self.problem: str | None = "it has not been read yet"  # Why the GPU cannot be read.
         self.modes: tuple[Mode, ...] = ()  # The modes in which the placer may use it.
         self._backoff_until = 0.0
@@ -64,6 +67,13 @@ class Gpu:
     def is_backing_off(self) -> bool:
         """Whether the GPU is left alone after a hang. Each hang costs the whole host its NVML worker."""
         return time.monotonic() < self._backoff_until
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the last sample is out of date. A driver that hangs shows here long before `nvml_timeout`."""
+        if self.problem or self.sampled_at is None:
+            return True
+        return time.monotonic() - self.sampled_at > self._poll + _LATE_SAMPLE_S
 
     @property
     def trouble(self) -> str | None:
@@ -131,6 +141,7 @@ class Gpu:
             if mode_unknown or (self.record.made and not sample.instances_known):
                 raise Failure("the driver did not list its MIG instances")
             self.sample = self._without_page_cache(sample)
+            self.sampled_at = time.monotonic()
             self.problem = None
             self.modes = self._possible_modes()
         except Exception as error:

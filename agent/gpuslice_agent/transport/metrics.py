@@ -37,7 +37,8 @@ class Metrics(Collector):
             healthy.add_metric(names, status.problem is None)
             if status.utilization is not None:
                 busy.add_metric(names, status.utilization / 100)
-            for kind, mib in (("usable", info.usable_mib), ("used", status.used_mib), ("outside", status.outside_mib)):
+            outside_mib = None if status.stale else status.outside_mib
+            for kind, mib in (("usable", info.usable_mib), ("used", status.used_mib), ("outside", outside_mib)):
                 if mib is not None:
                     memory.add_metric([*names, kind], mib * MIB)
         states = Counter(slot.state for slot in report.slots)
@@ -58,11 +59,13 @@ def _slurm_jobs(report: Report, indices: Mapping[str, int]) -> GaugeMetricFamily
     for status in report.gpus:
         for process in status.processes:
             used[process.slot, status.uuid] += process.memory_mib or 0
+    stale = {status.uuid for status in report.gpus if status.stale}
     for job in report.slurm_jobs:
         for device in job.devices:
             granted[job, device.gpu] += device.memory_mib
     for (job, gpu), mib in granted.items():
         names = [job.id, job.user, str(indices.get(gpu, ""))]
         jobs.add_metric([*names, "granted"], mib * MIB)
-        jobs.add_metric([*names, "used"], used[job.slot, gpu] * MIB)
+        if gpu not in stale:
+            jobs.add_metric([*names, "used"], used[job.slot, gpu] * MIB)
     return jobs

@@ -91,6 +91,13 @@ class Store:
         with self._transaction() as db:
             db.exec_driver_sql("SELECT 1")
 
+    def try_write(self) -> None:
+        """Make a write that leaves everything as it was, and raise `Unavailable` if the database refuses it."""
+        with self._writing() as db:
+            # SQLite skips an update that changes no byte, so it takes two that undo each other.
+            db.execute(cluster.update().values(term=cluster.c.term + 1))
+            db.execute(cluster.update().values(term=cluster.c.term - 1))
+
     def close(self) -> None:
         if self._files:
             with suppress(Unavailable):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import closing, suppress
+from itertools import count
 
 from gpuslice_placer.config import PlacerConfig
 from gpuslice_placer.store.store import Store
@@ -12,6 +13,7 @@ from gpuslice_shared.runtime import daemon
 
 log = logging.getLogger(__name__)
 _PING_EVERY_S = 0.5
+_PINGS_PER_WRITE = 8
 
 
 async def open_store(config: PlacerConfig) -> Store:
@@ -48,12 +50,14 @@ async def open_store(config: PlacerConfig) -> Store:
 
 
 async def keep_connection_alive(writer: Writer) -> None:
-    """Ping the database twice a second.
+    """Ping the database twice a second, and every few seconds check that it can be written.
 
     Poolers and proxies close an idle connection, which would lose the leader's lock. And an SQLite file that has been
     deleted can be rescued only while the placer lives.
     """
-    while True:
+    for pings in count(1):
         with suppress(Unavailable):  # The store records the loss, and the placer then stops.
             await writer.in_store(Store.ping)
+        if pings % _PINGS_PER_WRITE == 0:
+            await writer.check_store()
         await asyncio.sleep(_PING_EVERY_S)

@@ -38,6 +38,8 @@ T = TypeVar("T")
 Listener = Callable[[Changes], Callable[[], None]]
 _HALF_LIVES = 10  # Older usage would count for less than a thousandth, so it is not loaded.
 _PAUSE_AFTER_FAILURE_S = 0.5
+# On a disk that is nearly full small writes still succeed, so a refusal counts for this long whatever follows it.
+_REFUSAL_COUNTS_S = 10.0
 # With this many callers at once, a commit is put off in steps, for as long as each step brings another caller.
 _GROUP_CALLERS = 4
 _GROUP_STEP_S = 0.002
@@ -74,6 +76,8 @@ class Writer:
         self._store = store
         self._thread = ThreadPoolExecutor(1, "store")
         self.clock = clock or WallClock()
+        self.started_at = self.clock.now()
+        self._last_refusal: tuple[float, str] | None = None  # When the store last refused a write, and why.
         self.cluster_id, self.term = store.next_term()
         self.engine = Engine(secrets.token_hex(4), self.clock.now(), policy, config)
         self.engine.clock.utc_offset = lambda at: time.localtime(at).tm_gmtoff
@@ -166,6 +170,23 @@ class Writer:
         """Run a write in the store's thread, which alone may use the store's main connection. Reads go to `reader`."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, query, self._store)
 
+    @property
+    def store_problem(self) -> str | None:
+        """Why the store has refused a write, if it has done so in the last few seconds."""
+        if self._last_refusal is None:
+            return None
+        at, cause = self._last_refusal
+        return cause if self.clock.now() - at < _REFUSAL_COUNTS_S else None
+
+    async def check_store(self) -> None:
+        """Try a write, so that `store_problem` is right even while there is nothing to commit."""
+        try:
+            await self.in_store(Store.try_write)
+        except Unavailable as error:
+            if not self.store_problem:
+                log.error("%s", error)
+            self._last_refusal = self.clock.now(), str(error)
+
     async def run(self) -> None:
         """Commit changes as they come, until the task is cancelled."""
         try:
@@ -221,6 +242,7 @@ class Writer:
         except Unavailable as error:
             log.error("%s; the changes are undone", error)
             self.failed_commits.inc()
+            self._last_refusal = self.clock.now(), str(error)
             # Later changes were built on these, so they go too.
             self.engine.undo(changes, self.engine.take_changes())
             self.price_history.undo()

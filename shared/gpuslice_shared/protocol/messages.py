@@ -208,6 +208,8 @@ class GpuStatus(WireModel):
     withheld: bool = Field(False, description="Slurm has the GPU now, so no slot may be placed on it.")
     loan: Loan | None = None
     reset: ResetResult | None = Field(None, description="The last reset that has finished in this boot.")
+    stale: bool = Field(False, description="It could not be read lately, so its processes are those last seen.")
+    last_read_at: Seconds | None = Field(None, description="Given if it is stale, on the clock of `Report.uptime`.")
 
 
 class DeviceSpec(WireModel):
@@ -345,6 +347,7 @@ class Report(Message):
     time: float | None = Field(None, allow_inf_nan=False, description="The host's clock, in seconds since the epoch.")
     slurm_jobs: tuple[SlurmJob, ...] = ()
     take_up_id: Id | None = Field(None, description="The agent has no journal of this boot, and asks for a `TakeUp`.")
+    heartbeat: float | None = Field(None, ge=0, description="The most seconds that will pass before the next report.")
 
 
 class Offline(Message):

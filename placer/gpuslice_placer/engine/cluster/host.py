@@ -215,6 +215,9 @@ class Host:
         self.version = 0  # The value of `State.version` at the last lasting change to the host or its grants.
         self.up = False
         self.heard_at = 0.0  # When its agent last reported, on the clock of `Timers.connected_time`.
+        # These two only tell readers how fresh its figures are. No decision depends on them.
+        self.reported_at: float | None = None  # The time of its last report to this placer.
+        self.overdue = False  # Whether its next report is late, through its own fault or the broker's.
         self.name_conflict = False  # Whether another machine has reported under this name.
         self.complaints: tuple[str, ...] = ()  # What was wrong with its agent's last message.
         self.report: Report | None = None
@@ -329,6 +332,8 @@ class Host:
         """Copy the liveness, back-offs, slots and last report from the object for the host's previous record."""
         self.up = old.up
         self.heard_at = old.heard_at
+        self.reported_at = old.reported_at
+        self.overdue = old.overdue
         self.backed_off = old.backed_off
         for slot in old.slots.values():
             self.allocate(slot)

@@ -5,7 +5,7 @@ from typing import Any
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import idle, recovery, resize
-from gpuslice_placer.engine.handlers.hosts import grants_on, lose_slots, mark_down, mark_up
+from gpuslice_placer.engine.handlers.hosts import grants_on, lose_slots, mark_down, mark_up, note_report
 from gpuslice_placer.engine.handlers.slot_events import SlotEvent, classify, enforcement_of
 from gpuslice_placer.engine.lifecycle.results import is_memory_kill
 from gpuslice_placer.engine.model.records import Grant, HostRecord, Slot, replace
@@ -42,6 +42,7 @@ def apply_report(engine: Engine, name: str, inventory: Inventory, report: Report
     host = _update_record(engine, name, inventory, report)
     previously_heard_at = host.heard_at
     host.heard_at = engine.timers.connected_time(engine.now)
+    note_report(engine, host)
     if host.observe(report):
         state.mark_host_dirty(host, freed=True)
         if state.replicas:  # A replica's GPU may have gone out of service.

@@ -6,6 +6,9 @@ from gpuslice_placer.engine.model.records import Grant, Reason, replace
 from gpuslice_shared.base.errors import Blocked, NotFound
 from gpuslice_shared.base.units import format_duration
 
+_LATE_REPORT_S = 3.0  # A report that is this late is overdue.
+_USUAL_HEARTBEAT_S = 5.0  # An agent of release 0.3.0 does not tell its own.
+
 
 def host_named(engine: Engine, name: str) -> Host:
     """Return the host, or raise NotFound."""
@@ -62,6 +65,28 @@ def mark_silent(engine: Engine, timeout: float, lost_after: float | None = None)
         host = hosts[name]  # It is a new object if a slot has just been abandoned on it.
         if lost_after and host.slots and now - host.heard_at > lost_after:
             lose_slots(engine, host, f"Host {name} was silent for {format_duration(lost_after)}.")
+
+
+def mark_overdue(engine: Engine, *, cut_off: bool) -> None:
+    """Mark the hosts whose reports are late, which is all of them while the placer is `cut_off` from its brokers.
+
+    This only makes their figures count as old. So unlike `mark_silent`, it counts the placer's own outages too.
+    """
+    for host in engine.state.hosts.values():
+        if host.overdue or not host.up or host.report is None or host.reported_at is None:
+            continue
+        due_at = host.reported_at + (host.report.heartbeat or _USUAL_HEARTBEAT_S)
+        if cut_off or engine.now > due_at + _LATE_REPORT_S:
+            host.overdue = True
+            engine.state.changes.hosts_to_publish.add(host.name)
+
+
+def note_report(engine: Engine, host: Host) -> None:
+    """Note that the host has just reported, so that its figures count as live."""
+    host.reported_at = engine.now
+    if host.overdue:
+        host.overdue = False
+        engine.state.changes.hosts_to_publish.add(host.name)
 
 
 def await_reports(engine: Engine) -> None:
