@@ -1,16 +1,16 @@
-"""A day plan as a chart in the terminal: a row for each GPU, and time from left to right."""
+"""A day plan as a chart in the terminal: one or more rows for each GPU, and time from left to right."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
-from itertools import cycle
+from itertools import cycle, groupby
 from string import ascii_letters, digits
 
 import click
 
 from gpuslice._models import Plan
 from gpuslice_cli.render import plan_svg
-from gpuslice_cli.render.plan_svg import Bar, Chart
+from gpuslice_cli.render.plan_svg import Bar, Chart, Layout
 from gpuslice_cli.render.text import local_time
 from gpuslice_shared.base.units import DAY, counted
 
@@ -35,10 +35,14 @@ def live_chart(plan: Plan) -> Chart:
             start=(block.start - plan.at) / DAY,
             end=(block.end - plan.at) / DAY,
         )
-        for block in (*plan.bookings, *plan.blocks)  # Work is painted over the bookings that it runs in.
+        for block in (*plan.bookings, *plan.blocks)
     ]
     local_time_of_day = (plan.at + time.localtime(plan.at).tm_gmtoff) % DAY
-    return Chart({host.name: host.gpus for host in plan.hosts}, bars, plan_svg.ticks(local_time_of_day, DAY))
+    ticks = [
+        (position, time.strftime("%H:%M", time.localtime(round(plan.at + position * DAY))))  # The clocks may change.
+        for position, _ in plan_svg.ticks(local_time_of_day, DAY)
+    ]
+    return Chart({host.name: host.gpus for host in plan.hosts}, bars, ticks)
 
 
 def live_notes(plan: Plan, letters: dict[str, str]) -> Iterator[str]:
@@ -60,16 +64,19 @@ def live_notes(plan: Plan, letters: dict[str, str]) -> Iterator[str]:
 def draw_chart(chart: Chart, echo: Callable[[str], object] = click.echo) -> dict[str, str]:
     """Pass each line of the chart to `echo`, and return the letter that stands for each planned job.
 
+    Bars that share a GPU get a row each.
     Above 64 GPUs, a row stands for a group of GPUs and is shaded by how busy they are. No job has a letter then.
     """
     job_names = dict.fromkeys(bar.name for bar in chart.bars if bar.kind == "planned")
     letters = dict(zip(job_names, cycle(ascii_letters + digits)))
-    cells = _paint_bars(chart, letters)
-    labels = [f"{host} {gpu}" for host, gpu in chart.rows]
+    layout = plan_svg.lay_out(chart, _columns)
+    cells = _paint_bars(chart, layout, letters)
+    labels = [f"{host} {gpu}" for host, gpu in layout.rows]
     legend = "# a service, = running work, . idle; a letter is a job"
     if any(bar.kind in ("booked", "maintenance") for bar in chart.bars):
         legend += "; ~ booked, ! maintenance"
-    if len(cells) > _MAX_GPU_ROWS:
+    if len(set(layout.rows)) > _MAX_GPU_ROWS:
+        labels, cells = _one_row_for_each_gpu(labels, cells)
         group_size = _GPUS_PER_HOST * math.ceil(len(cells) / (_GPUS_PER_HOST * _MAX_GROUP_ROWS))
         cells = [_shade_group(cells[first : first + group_size]) for first in range(0, len(cells), group_size)]
         labels = [f"from {label}" for label in labels[::group_size]]
@@ -85,21 +92,33 @@ def draw_chart(chart: Chart, echo: Callable[[str], object] = click.echo) -> dict
     return letters
 
 
-def _paint_bars(chart: Chart, letters: dict[str, str]) -> list[list[str]]:
-    """Return a row of cells for each GPU. A cell is a coloured mark, or an empty string where the GPU is idle."""
-    rows = chart.rows
+def _columns(bar: Bar) -> tuple[int, int]:
+    """Return a bar's first column, and the one after its last. Even the shortest bar has one."""
+    first = min(_COLUMNS - 1, round(bar.start * _COLUMNS))
+    return first, max(first + 1, round(bar.end * _COLUMNS))
+
+
+def _paint_bars(chart: Chart, layout: Layout, letters: dict[str, str]) -> list[list[str]]:
+    """Return the cells of each row. A cell is a coloured mark, or an empty string where the row has no bar."""
     colours = dict(zip(letters, cycle(_COLOURS)))
-    cells = [[""] * _COLUMNS for _ in rows]
-    for bar in chart.bars:
+    cells = [[""] * _COLUMNS for _ in layout.rows]
+    for bar, rows in zip(chart.bars, layout.bar_rows, strict=True):
         if bar.kind == "planned":
             mark = click.style(letters[bar.name], colours[bar.name])
         else:
             mark = click.style(_MARKS[bar.kind], "blue")
-        first = min(_COLUMNS - 1, round(bar.start * _COLUMNS))
-        width = max(1, round(bar.end * _COLUMNS) - first)
-        for row in bar.rows_in(rows):
-            cells[row][first : first + width] = [mark] * width
+        first, after = _columns(bar)
+        for row in rows:
+            cells[row][first:after] = [mark] * (after - first)
     return cells
+
+
+def _one_row_for_each_gpu(labels: list[str], cells: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+    """Merge the rows that have the same label. A merged cell is empty only if it was in all of them."""
+    merged = {}
+    for label, pairs in groupby(zip(labels, cells, strict=True), lambda pair: pair[0]):
+        merged[label] = [max(column) for column in zip(*(row for _, row in pairs), strict=True)]
+    return list(merged), list(merged.values())
 
 
 def _shade_group(rows: list[list[str]]) -> list[str]:
