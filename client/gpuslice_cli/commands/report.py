@@ -1,6 +1,5 @@
 """The `report` command: what was granted, what of it was wasted, and who takes more than their share of a GPU."""
 
-import csv
 import math
 import sys
 import time
@@ -11,16 +10,16 @@ from datetime import datetime
 
 import click
 
-from gpuslice._models import Holding, MeasuredUse, Report, Usage, Waste, WastefulGrant
+from gpuslice._models import Holding, Report, Usage, Waste, WastefulGrant
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.render.fleet import draw_table
 from gpuslice_cli.render.tables import NOBODY_NOISY, noisy_table
 from gpuslice_cli.render.text import print_json
+from gpuslice_shared.base import report_csv
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.units import format_duration, format_size, parse_duration
 
-_FORMULA_PREFIXES = ("=", "+", "-", "@")  # A spreadsheet takes a cell that begins with one of these for a formula.
 _MAX_WASTE_ROWS = 50
 
 
@@ -88,7 +87,7 @@ def report(
         else:
             _print_waste(waste_report, as_csv=as_csv, as_json=as_json)
         return
-    keys = list(dict.fromkeys(key.lower() for key in by or ("queue", "user")))
+    keys = report_csv.usage_keys(by)
     with Client() as client:
         usage_report = client.report(since=since, until=until, by=keys, queue=queue, month=month)
     if month is not None and not (as_csv or as_json):
@@ -110,8 +109,7 @@ def _print_usage(usage: Report, keys: list[str], *, as_csv: bool, as_json: bool)
         print_json(usage)
         return
     if as_csv:
-        figures = [field.name for field in fields(Usage) if field.name not in ("queue", "user", "name", "model")]
-        _print_csv(keys + figures, map(asdict, usage.rows))
+        _print_csv(report_csv.usage_columns(keys), map(asdict, usage.rows))
         return
     headers = [key.title() for key in keys] + ["GPU-hours"]
     if usage.total.unused_booked_gpu_hours:
@@ -167,9 +165,8 @@ def _print_waste(waste: Waste, *, as_csv: bool, as_json: bool) -> None:
     if as_json:
         print_json(waste)
         return
-    if as_csv:  # A grant's nested `use` is flattened into its row.
-        columns = [field.name for field in fields(WastefulGrant) + fields(MeasuredUse) if field.name != "use"]
-        _print_csv(columns, (asdict(grant) | asdict(grant.use) for grant in waste.grants))
+    if as_csv:
+        _print_csv(report_csv.WASTE_COLUMNS, (report_csv.waste_row(asdict(grant)) for grant in waste.grants))
         return
     click.echo(_describe_period(waste))
     if not waste.grants:
@@ -214,15 +211,5 @@ def _print_noisy(noisy: Sequence[Holding], *, as_csv: bool, as_json: bool) -> No
 
 
 def _print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(columns)
-    for row in rows:
-        writer.writerow([_csv_cell(row[column]) for column in columns])
-
-
-def _csv_cell(value: object) -> object:
-    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_PREFIXES):
-        return f"'{value}"  # Without the quote, a spreadsheet would run a name that looks like a formula.
-    if isinstance(value, float):
-        return round(value, 6)
-    return value
+    sys.stdout.write(report_csv.header(columns))
+    sys.stdout.writelines(report_csv.line(columns, row) for row in rows)

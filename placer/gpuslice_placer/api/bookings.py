@@ -44,8 +44,11 @@ class BookingApi:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
 
-    async def create(self, caller: Caller, fields: Fields) -> View:
-        """Create a booking. `fields` are those of a `BookingSpec`, but one that names no owner is the caller's."""
+    async def create(self, caller: Caller, fields: Fields, *, dry_run: bool = False) -> View:
+        """Create a booking. `fields` are those of a `BookingSpec`, but one that names no owner is the caller's.
+
+        A dry run has the same answer or refusal, and stores nothing.
+        """
         if not any(fields.get(key) for key in ("user", "queue", "maintenance")):
             fields = {**fields, "user": caller.user}
         asked = BookingSpec.parse(fields)
@@ -61,8 +64,9 @@ class BookingApi:
                 self._writer.require_not_removed(user)
             if booking is None:
                 booking = booking_of(spec, engine.now, local_zone(), caller.user)
-                booking = bookings.create(engine, booking, by_admin=is_admin)
-                self._writer.audit(caller, "booking create", booking.name, _summary(booking))
+                booking = bookings.create(engine, booking, by_admin=is_admin, dry_run=dry_run)
+                if not dry_run:
+                    self._writer.audit(caller, "booking create", booking.name, _summary(booking))
             return _detailed_view(engine, booking)
 
         return await self._writer.apply_durably(change)

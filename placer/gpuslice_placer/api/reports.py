@@ -15,6 +15,7 @@ from gpuslice_placer.views import holdings, waste
 from gpuslice_placer.views.accounting import KEYS, UsageReport
 from gpuslice_placer.views.grants import View
 from gpuslice_placer.writer.writer import Writer
+from gpuslice_shared.base import report_csv
 from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.local_zone import local_zone
 from gpuslice_shared.base.states import LIVE_STATES, STATES
@@ -139,6 +140,28 @@ class ReportApi:
                 yield {"grants": [row]}
 
         return parts()
+
+    async def report_csv(
+        self,
+        caller: Caller,
+        by: Sequence[str],
+        since: float,
+        until: float | None,
+        queue: str | None = None,
+        month: str | None = None,
+    ) -> str:
+        """Return the rows of `report` as CSV."""
+        parts = await self.report(caller, by, since, until, queue, month)
+        columns = report_csv.usage_columns(by)
+        lines = [report_csv.line(columns, row) async for part in parts for row in part.get("rows", ())]
+        return report_csv.header(columns) + "".join(lines)
+
+    async def waste_csv(self, caller: Caller, since: float | None, until: float | None) -> str:
+        """Return the grants of `waste` as CSV."""
+        parts = await self.waste(caller, since, until)
+        columns = report_csv.WASTE_COLUMNS
+        rows = (report_csv.waste_row(grant) async for part in parts for grant in part.get("grants", ()))
+        return report_csv.header(columns) + "".join([report_csv.line(columns, row) async for row in rows])
 
 
 def _identity(run: Run) -> tuple[object, ...]:

@@ -50,3 +50,13 @@ async def test_the_number_of_bookings_is_limited_for_a_user_and_for_the_cluster(
     with pytest.raises(Blocked, match="the cluster has 4 bookings"):
         await api.create(ROOT, asked("third", "3d"))
     await api.create(bob("user"), asked())  # A repeat is no new booking.
+
+
+async def test_a_dry_run_answers_and_refuses_as_the_call_would_and_stores_nothing(api):
+    before = dict(api._writer.engine.state.bookings)
+    tried = await api.create(bob("user"), asked(start="2040-01-01"), dry_run=True)
+    with pytest.raises(Blocked, match="max_booking of queue lab"):
+        await api.create(bob("user"), asked(**{"for": "101h"}), dry_run=True)
+    assert api._writer.engine.state.bookings == before
+    made = await api.create(bob("user"), asked(start="2040-01-01"))
+    assert made["occurrences"][0]["hosts"] and tried | {"created_at": 0} == made | {"created_at": 0}

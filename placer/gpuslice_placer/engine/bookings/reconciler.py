@@ -78,6 +78,18 @@ class BookingReconciler:
         It is refused, with nothing changed, if it clashes with another or the fleet lacks its hardware. One whose GPUs
         are merely out of service is stored with that problem. `self_service` holds it to what a user may book.
         """
+        self._store(self._allocation_with(booking, self_service=self_service), reword=False)
+        return self._state.bookings[booking.name]
+
+    def preview(self, booking: Booking, *, self_service: bool = False) -> Booking:
+        """Return the record that `admit` would store, or raise its refusal. Neither it nor any move is stored."""
+        allocation = self._allocation_with(booking, self_service=self_service)
+        room = allocation.rooms[booking.name]
+        problem = self._problem(allocation, allocation.bookings[booking.name])
+        return replace(booking, room=Room(room.usual, room.exceptions, (), problem))
+
+    def _allocation_with(self, booking: Booking, *, self_service: bool) -> Allocation:
+        """Return the rooms of all bookings with a new one among them, or raise the error that refuses it."""
         self.reconcile()
         self._sync_fleet()
         config, now = self._scheduler.config, self._clock.now
@@ -101,8 +113,7 @@ class BookingReconciler:
                 )
         if self_service:
             allowance.check_quota(config, self._fleet, allocation, booking, now)
-        self._store(allocation, reword=False)
-        return self._state.bookings[booking.name]
+        return allocation
 
     def in_the_way(self, booking: Booking) -> list[Grant]:
         """Return the running grants that are not preemptible, and may still be on the booking's GPUs at its start."""
@@ -143,14 +154,18 @@ class BookingReconciler:
             room = allocation.rooms[name]
             if room is booking.room and (self._awaits_hosts or not reword or name in self._to_mend):
                 continue
-            clause = problems.lack_of_queue(self._scheduler.config, booking)
-            clause = clause or problems.lack_of_hardware(self._state, self._fleet, booking)
-            clause = clause or problems.lack_of_room(allocation, self._fleet, booking, self._clock.now)
             out_of_service = tuple(sorted(gpu.uuid for gpu in room.all_gpus & self._fleet.out_of_service))
-            problem = f"{clause[0].upper()}{clause[1:]}." if clause else None
+            problem = self._problem(allocation, booking)
             room = messages.tell_of(booking, Room(room.usual, room.exceptions, out_of_service, problem))
             if room != booking.room:
                 self._state.put_booking(name, replace(booking, room=room))
+
+    def _problem(self, allocation: Allocation, booking: Booking) -> str | None:
+        """Return the sentence that says why a booking cannot be kept, or None if it can."""
+        clause = problems.lack_of_queue(self._scheduler.config, booking)
+        clause = clause or problems.lack_of_hardware(self._state, self._fleet, booking)
+        clause = clause or problems.lack_of_room(allocation, self._fleet, booking, self._clock.now)
+        return f"{clause[0].upper()}{clause[1:]}." if clause else None
 
     def _next_timer(self, allocation: Allocation) -> float:
         """Return when the hosts have had their time to report, or a message to an owner is due."""

@@ -32,8 +32,11 @@ def repeated(engine: Engine, spec: BookingSpec, created_by: str) -> Booking | No
     return existing
 
 
-def create(engine: Engine, booking: Booking, *, by_admin: bool = True) -> Booking:
-    """Check a new booking and store it, in place of any of its name that is over. A refusal changes nothing."""
+def create(engine: Engine, booking: Booking, *, by_admin: bool = True, dry_run: bool = False) -> Booking:
+    """Check a new booking and store it, in place of any of its name that is over. A refusal changes nothing.
+
+    A dry run returns the record that would be stored.
+    """
     if booking.queue:
         engine.config.require_queue(booking.queue)
     for name in booking.hosts:
@@ -45,6 +48,8 @@ def create(engine: Engine, booking: Booking, *, by_admin: bool = True) -> Bookin
         raise Blocked(f"the cluster has {MAX_BOOKINGS:,} bookings, which is the limit; one that repeats counts once")
     if not by_admin and sum(other.created_by == booking.created_by for other in current) >= MAX_PER_USER:
         raise Blocked(f"{booking.created_by} has made {MAX_PER_USER} bookings, which is the limit for one user")
+    if dry_run:
+        return engine.booking_reconciler.preview(booking, self_service=not by_admin)
     return engine.booking_reconciler.admit(booking, self_service=not by_admin)
 
 
