@@ -59,6 +59,7 @@ class PlacerConfig(SiteConfig):
     listen: Address = "127.0.0.1:7411"
     metrics: Address | None = None
     dashboard: Address | None = None
+    http_api: bool = False  # Whether the dashboard's address also serves every call of the API.
     tls: Tls | None = None
     database: SecretStr | None = None  # A PostgreSQL URL. None means SQLite in `state_dir`.
     state_dir: Path = Path("/var/lib/gpuslice-placer")
@@ -84,6 +85,8 @@ class PlacerConfig(SiteConfig):
 
     def warnings(self) -> Iterator[str]:
         """Yield a sentence for each setting that is valid but probably a mistake."""
+        if self.http_api and not self.dashboard:
+            yield "http_api has no effect without `dashboard`, the address at which it is served"
         for permits in filter(None, (self.local_users, *self.tokens)):
             for name in permits.queues:
                 try:

@@ -23,10 +23,12 @@ from gpuslice_placer.config import DEFAULT_PATH, PlacerConfig
 from gpuslice_placer.engine.handlers import hosts
 from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.store.store import Store
-from gpuslice_placer.transport.dashboard.wsgi import Dashboard
+from gpuslice_placer.transport import http_server
 from gpuslice_placer.transport.grpc_auth import AuthInterceptor
 from gpuslice_placer.transport.grpc_encoding import add_service
 from gpuslice_placer.transport.grpc_service import PlacerService
+from gpuslice_placer.transport.http_api import HttpApi
+from gpuslice_placer.transport.http_dashboard import Dashboard
 from gpuslice_placer.writer import leadership
 from gpuslice_placer.writer.clock import WallClock
 from gpuslice_placer.writer.clock_check import ClockCheck
@@ -106,10 +108,14 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
     )
     metrics = Metrics(writer, link)
     metrics.registry.register(notifier.outcomes)
-    server = await _server(config.listen, config.tls, PlacerService(api, metrics), tokens)
+    service = PlacerService(api, metrics)
+    server = await _server(config.listen, config.tls, service, tokens)
     protection = http.Protection(config.tls, tokens.is_valid_token) if config.tls else None
-    dashboard_server = http.serve("dashboard", config.dashboard, config.tls, Dashboard(api))
-    with http.serve_metrics(config.metrics, metrics.registry, protection), dashboard_server:
+    routes = [*Dashboard(api).routes(), *HttpApi(service, tokens, writer.pacer).routes(public=config.http_api)]
+    with (
+        http.serve_metrics(config.metrics, metrics.registry, protection),
+        http_server.bind(config.dashboard) as listener,
+    ):
         async with asyncio.TaskGroup() as tasks:
             background = [
                 tasks.create_task(writer.run(), name="writer"),
@@ -126,11 +132,12 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
             ]
             await _warm_up(writer, link)
             await server.start()
-            log.info("cluster %s, term %d, serves on %s", writer.cluster_id, writer.term, config.listen)
-            daemon.notify("READY=1")
-            daemon.notify(f"STATUS=Leads in term {writer.term}")
             try:
-                await _tick_while_leading(writer, store, link.clock_check, config)
+                async with http_server.serve(listener, config.tls, routes):
+                    log.info("cluster %s, term %d, serves on %s", writer.cluster_id, writer.term, config.listen)
+                    daemon.notify("READY=1")
+                    daemon.notify(f"STATUS=Leads in term {writer.term}")
+                    await _tick_while_leading(writer, store, link.clock_check, config)
             finally:
                 await server.stop(0.2)
             for task in background:

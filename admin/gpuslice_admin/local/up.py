@@ -47,8 +47,11 @@ def host_folder(folder: Path, name: str) -> Path:
 
 def dashboard_address(folder: Path) -> str:
     """Return the dashboard's URL, with a read-only token after the #, which a browser sends to no server."""
-    kept = read_mapping(folder / "up.json")
-    return f"http://127.0.0.1:{kept['ports']['dashboard']}/#token={kept['viewer']}"
+    return f"{_dashboard_origin(folder)}/#token={read_mapping(folder / 'up.json')['viewer']}"
+
+
+def _dashboard_origin(folder: Path) -> str:
+    return f"http://127.0.0.1:{read_mapping(folder / 'up.json')['ports']['dashboard']}"
 
 
 def claim(folder: Path) -> IO[str]:
@@ -61,11 +64,13 @@ def claim(folder: Path) -> IO[str]:
 def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], broker: str) -> None:
     """Run the cluster until a signal ends it. The folder must be claimed, and `settings` go into placer.yaml.
 
-    client.yaml exists only while the cluster is ready, so scripts and tests can wait for that file.
+    client.yaml and run/dashboard.url exist only while the cluster is ready, so scripts and tests can wait for them.
     """
     stop = _stop_on_signals()
     client_path = folder / "client.yaml"
-    client_path.unlink(missing_ok=True)
+    url_path = folder / "run" / "dashboard.url"
+    for path in (client_path, url_path):
+        path.unlink(missing_ok=True)
     commands, client_config, metrics = _configure(folder, hosts, settings, broker)
     has_local_users = settings.get("local_users") is not None
     if has_local_users:
@@ -78,6 +83,7 @@ def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], brok
         if not stop.is_set():
             if has_local_users:
                 sharing.write_configs(client_config)
+            atomic_files.write_private(url_path, f"{_dashboard_origin(folder)}\n")
             _write_yaml(client_path, client_config)
             print(f"gpuslice is up with {counted(len(hosts), 'host')} and {gpus}. Ctrl-C stops it.")
             _print_addresses(folder, client_config["placer"], metrics, has_local_users=has_local_users)
@@ -85,7 +91,7 @@ def run(folder: Path, hosts: Sequence[LocalHost], settings: dict[str, Any], brok
             for child in children:
                 child.keep_running()
     finally:
-        for path in (client_path, *sharing.config_paths(client_config)):
+        for path in (client_path, url_path, *sharing.config_paths(client_config)):
             path.unlink(missing_ok=True)
         for group in (children[1:], children[:1]):  # The broker stops last, so that the others can sign off.
             for child in group:
@@ -164,6 +170,7 @@ def _configure(
         "listen": address["placer"],
         "metrics": address["metrics"],
         "dashboard": address["dashboard"],
+        "http_api": True,
         "state_dir": str(folder / "placer"),
         "host_timeout": "10s",
         **settings,

@@ -34,6 +34,15 @@ def code_for(error: Error) -> grpc.StatusCode:
     return grpc.StatusCode.UNAUTHENTICATED if isinstance(error, Unauthenticated) else status_of(error)
 
 
+def admit(tokens: Tokens, method: str, metadata: Metadata) -> None:
+    """Raise the error that refuses a call before its request is read. `method` has the form `/SERVICE/METHOD`."""
+    try:
+        tokens.authenticate(secret_in(metadata))
+    except LapsedToken:
+        if method != _WITHDRAW:
+            raise
+
+
 class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Refuses calls without a valid token. It covers every service, so health checks and reflection need one too."""
 
@@ -44,10 +53,9 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         try:
-            self._tokens.authenticate(secret_in(details.invocation_metadata))
+            admit(self._tokens, details.method, details.invocation_metadata)
         except Error as error:
-            if not (isinstance(error, LapsedToken) and details.method == _WITHDRAW):
-                return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         return await continuation(details)
 
 

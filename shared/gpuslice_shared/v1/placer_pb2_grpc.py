@@ -33,6 +33,8 @@ class PlacerStub:
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
     Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
+
+    A call that only reads is marked NO_SIDE_EFFECTS. The dashboard may make those even if the HTTP API is off.
     """
 
     def __init__(self, channel):
@@ -321,6 +323,8 @@ class PlacerServicer:
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
     Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
+
+    A call that only reads is marked NO_SIDE_EFFECTS. The dashboard may make those even if the HTTP API is off.
     """
 
     def Acquire(self, request, context):
@@ -991,6 +995,8 @@ class Placer:
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
     Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
+
+    A call that only reads is marked NO_SIDE_EFFECTS. The dashboard may make those even if the HTTP API is off.
     """
 
     @staticmethod

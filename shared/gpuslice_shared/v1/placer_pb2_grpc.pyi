@@ -34,6 +34,8 @@ class PlacerStub:
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
     Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
+
+    A call that only reads is marked NO_SIDE_EFFECTS. The dashboard may make those even if the HTTP API is off.
     """
 
     @_typing.overload
@@ -162,6 +164,8 @@ class PlacerAsyncStub(PlacerStub):
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
     Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
+
+    A call that only reads is marked NO_SIDE_EFFECTS. The dashboard may make those even if the HTTP API is off.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -286,6 +290,8 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
     States, modes and reason codes are strings, spelt as in files and JSON. An `optional` field that is absent is
     unknown or does not apply. Times are seconds since 1970. A call that takes a grant's name also takes its id.
     Names are per user: one means the caller's own grant first, and is ALREADY_EXISTS if it could mean several others'.
+
+    A call that only reads is marked NO_SIDE_EFFECTS. The dashboard may make those even if the HTTP API is off.
     """
 
     @_abc_1.abstractmethod

@@ -1,1 +1,1 @@
-"""The dashboard: a static page, and `wsgi.py`, which serves that page and the one call that it makes."""
+"""The files of the dashboard's page. `transport/http_dashboard.py` serves them."""

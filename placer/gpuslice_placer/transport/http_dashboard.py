@@ -1,0 +1,45 @@
+"""The dashboard's routes: the page's files, and `GET /overview`. The files hold no data, so they need no token."""
+
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+from pydantic_core import to_json
+
+from gpuslice_placer.api.use_cases import UseCases
+from gpuslice_shared.base import tokens
+
+_FOLDER = Path(__file__).with_name("dashboard")
+_CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_NOT_SERVED = (".py", ".pyc")
+
+
+class Dashboard:
+    """The handlers of the dashboard's own routes. The page makes its calls through `HttpApi`."""
+
+    def __init__(self, api: UseCases) -> None:
+        self._api = api
+
+    def routes(self) -> list[web.RouteDef]:
+        """Return the routes. The files are read now, so that an upgrade under a running placer changes no page."""
+        files = {
+            f"/{path.relative_to(_FOLDER)}": path
+            for path in _FOLDER.rglob("*")
+            if path.is_file() and path.suffix not in _NOT_SERVED
+        }
+        files["/"] = files["/index.html"]
+        routes = [
+            web.get(route, partial(_file, path.read_bytes(), _CONTENT_TYPES.get(path.suffix, "text/plain")))
+            for route, path in files.items()
+        ]
+        return [*routes, web.get("/overview", self._overview)]
+
+    async def _overview(self, request: web.Request) -> web.Response:
+        secret = tokens.bearer(request.headers.get("Authorization", ""))
+        caller = self._api.tokens.authenticate(secret, allow_voucher=False)
+        page = await self._api.fleet.overview(caller, {key: value for key, value in request.query.items() if value})
+        return web.Response(body=to_json(page), content_type="application/json", charset="utf-8")
+
+
+async def _file(content: bytes, content_type: str, _: web.Request) -> web.Response:
+    return web.Response(body=content, content_type=content_type, charset="utf-8")
