@@ -214,8 +214,19 @@ class AsyncClient:
     async def waste(self, *, since: float | None = None, until: float | None = None) -> Waste:
         return await self._run(self._flows.waste(since, until))
 
-    async def overview(self, part: str = "hosts", *, filter: str = "", offset: int = 0, limit: int = 24) -> Overview:
-        return await self._run(self._flows.overview(part=part, filter=filter, offset=offset, limit=limit))
+    async def overview(
+        self,
+        part: str = "hosts",
+        *,
+        filter: str = "",
+        offset: int = 0,
+        limit: int = 24,
+        fits: str | None = None,
+        idle: bool = False,
+        fold_sweeps: bool = False,
+    ) -> Overview:
+        options = {"fits": fits, "idle": idle, "fold_sweeps": fold_sweeps}
+        return await self._run(self._flows.overview(part=part, filter=filter, offset=offset, limit=limit, **options))
 
     async def defrag(self, *, apply: bool = False) -> DefragPlan:
         return await self._run(self._flows.defrag(apply))

@@ -15,6 +15,7 @@ from gpuslice_shared.release import (
     TAKES_HOST_OPTIONS,
     TAKES_MAX_RUNNING,
     TAKES_NOTIFY,
+    TAKES_OVERVIEW_FILTERS,
     TAKES_REPORT_FILTERS,
     TAKES_RESIZE,
     TAKES_RESULTS,
@@ -33,10 +34,17 @@ def needed_by(message: Message) -> dict[str, str]:
         return {field: TAKES_HOST_OPTIONS for field in ("by", "note", "gpu") if message.HasField(field)}
     if isinstance(message, pb.ReportRequest):
         return {field: TAKES_REPORT_FILTERS for field in ("queue", "month") if message.HasField(field)}
+    if isinstance(message, pb.OverviewRequest):
+        # `fold_sweeps` needs none, since the list is still right if it is not folded.
+        return {field: TAKES_OVERVIEW_FILTERS for field in ("fits", "idle") if getattr(message, field)}
     if isinstance(message, pb.CreateTokenRequest):
         return {"groups": TAKES_GROUPS} if message.groups else {}
+    return _needed_by_requests(requests_in(message))
+
+
+def _needed_by_requests(requests: Iterable[pb.Request]) -> dict[str, str]:
     needed: dict[str, str] = {}
-    for request in requests_in(message):
+    for request in requests:
         needed |= {field: TAKES_AFTER for field in ("after", "after_any") if getattr(request, field)}
         if request.HasField("grace"):
             needed["grace"] = TAKES_GRACE

@@ -599,6 +599,42 @@ class Totals:
     used_mib: int
     grants: int
     waiting: int
+    largest_gpu_mib: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holder:
+    """A grant or Slurm job that has devices. Its holdings have the same name and user."""
+
+    name: str
+    user: str
+    grant_id: str | None
+    tags: dict[str, str]
+    idle_seconds: int | None  # It is set once the holder has done no GPU work for ten minutes.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BookedGpus:
+    """Some GPUs of one host, with the occurrence of a booking that holds them now or next."""
+
+    host: str
+    gpus: tuple[int, ...]
+    booking: str
+    user: str | None
+    queue: str | None
+    maintenance: bool
+    starts_at: float
+    ends_at: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitingSweep:
+    """The waiting jobs of a sweep that match an overview's filter."""
+
+    sweep: "Sweep"
+    job: str  # The id of the job that stands for them in the overview's `waiting`.
+    waiting: int
+    since: float  # When the oldest was submitted.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -615,6 +651,10 @@ class Overview:
     waiting: tuple[Grant, ...]
     services: tuple[Service, ...]
     plan: Plan | None
+    holders: tuple[Holder, ...] = ()
+    booked: tuple[BookedGpus, ...] = ()
+    fitting: tuple[PlanHost, ...] = ()
+    waiting_sweeps: tuple[WaitingSweep, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -245,9 +245,24 @@ class Client:
         """Return the idle and oversized grants of a period, and those that now take more than their share of a GPU."""
         return self._run(self._flows.waste(since, until))
 
-    def overview(self, part: str = "hosts", *, filter: str = "", offset: int = 0, limit: int = 24) -> _models.Overview:
-        """Return one page of a part of the dashboard: hosts, queues, waiting, services, plan or noisy."""
-        return self._run(self._flows.overview(part=part, filter=filter, offset=offset, limit=limit))
+    def overview(
+        self,
+        part: str = "hosts",
+        *,
+        filter: str = "",
+        offset: int = 0,
+        limit: int = 24,
+        fits: str | None = None,
+        idle: bool = False,
+        fold_sweeps: bool = False,
+    ) -> _models.Overview:
+        """Return one page of a part of the dashboard: hosts, queues, waiting, services, plan or noisy.
+
+        `fits` keeps the hosts on which a size such as "20GiB" would fit now, and `idle` those with an idle grant.
+        `fold_sweeps` makes one item of a sweep's waiting jobs.
+        """
+        options = {"fits": fits, "idle": idle, "fold_sweeps": fold_sweeps}
+        return self._run(self._flows.overview(part=part, filter=filter, offset=offset, limit=limit, **options))
 
     def defrag(self, *, apply: bool = False) -> _models.DefragPlan:
         """Return the moves that would free whole GPUs. With `apply`, start them too, without waiting for them."""

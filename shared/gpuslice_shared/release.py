@@ -16,6 +16,7 @@ TAKES_HOST_OPTIONS = "host_options"  # The `by`, `note` and `gpu` of a call that
 TAKES_REPORT_FILTERS = "report_filters"  # A report's `queue` and `month`.
 TAKES_RETRIES = "retries"  # A request's `retries` and `retry_on`.
 TAKES_GROUPS = "groups"  # A new token's `groups`.
+TAKES_OVERVIEW_FILTERS = "overview_filters"  # An overview's `fits` and `idle`.
 
 # This one follows from the placer's config: an entry for `requested` can reach the caller.
 NOTIFIES_CALLER = "notifies_caller"

@@ -26,8 +26,9 @@ from gpuslice_cli import options
 from gpuslice_cli.render.fleet import terminal
 from gpuslice_cli.render.text import print_json
 from gpuslice_cli.render.top_screens import VIEWS, Renderables, summary
-from gpuslice_shared.base.errors import Unavailable
+from gpuslice_shared.base.errors import BadInput, Unavailable
 from gpuslice_shared.base.units import parse_duration
+from gpuslice_shared.spec.request import Request
 
 _HOSTS_PER_PAGE = 8
 _ROWS_PER_PAGE = 40
@@ -57,6 +58,9 @@ class _Screen:
     offset: int = 0  # The index of the page's first item, among those that match the filter.
     first_line: int = 0  # The first of the page's lines that is shown.
     editing_filter: bool = False
+    fits: str | None = None  # Only hosts with room for this size are shown.
+    idle: bool = False  # Only hosts with an idle grant are shown.
+    typed_size: str | None = None  # The next `fits`, while the user types it.
 
     @property
     def page_size(self) -> int:
@@ -66,6 +70,8 @@ class _Screen:
         """Apply a key, given the count of items that match the filter. Return False if the key means quit."""
         if self.editing_filter:
             self._edit_filter(key)
+        elif self.typed_size is not None:
+            self._edit_size(key, self.typed_size)
         elif key in _SCROLL_KEYS:
             self.first_line = max(0, self.first_line + _SCROLL_KEYS[key])
         elif key in _PAGE_KEYS:
@@ -77,6 +83,11 @@ class _Screen:
             self._go_to(0)
         elif key == "/":
             self.editing_filter = True
+        elif key == "f" and self.view == "gpus":
+            self.typed_size = ""
+        elif key == "i" and self.view == "gpus":
+            self.idle = not self.idle
+            self._go_to(0)
         elif key == "q":
             return False
         return True
@@ -93,13 +104,44 @@ class _Screen:
         if key == _ESCAPE or key in _ENTER:
             self.editing_filter = False
 
+    def _edit_size(self, key: str, typed: str) -> None:
+        """Apply a key to the size. Enter accepts only a valid size, or none."""
+        if key == _ESCAPE or (key in _ENTER and not _size_problem(typed)):
+            self.fits = None if key == _ESCAPE else typed or None
+            self.typed_size = None
+            self._go_to(0)
+        elif key in _BACKSPACE:
+            self.typed_size = typed[:-1]
+        elif key.isprintable():
+            self.typed_size = (typed + key)[:_MAX_FILTER_LENGTH]
+
+    def fetch(self, client: Client, offset: int, limit: int, *, fold_sweeps: bool = True) -> Overview:
+        """Return one page of what the user has chosen."""
+        fits, idle = (self.fits, self.idle) if self.view == "gpus" else (None, False)
+        part = VIEWS[self.view].part
+        return client.overview(
+            part, filter=self.filter, offset=offset, limit=limit, fits=fits, idle=idle, fold_sweeps=fold_sweeps
+        )
+
+    def body(self, page: Overview) -> Renderables:
+        """Yield the page's items, or a sentence on why there are none."""
+        if page.matching:
+            yield from VIEWS[self.view].render(page)
+        elif self.view == "gpus" and (self.fits or self.idle):
+            wanted = filter(None, [self.fits and f"room for {self.fits}", self.idle and "an idle grant"])
+            yield Text(f"No {'matching ' if self.filter else ''}host has {' and '.join(wanted)}.")
+        elif self.filter:
+            yield Text("Nothing matches the filter.")
+        else:
+            yield Text(VIEWS[self.view].empty_message)
+
     def _go_to(self, offset: int) -> None:
         self.offset = offset
         self.first_line = 0
 
     def render(self, console: Console, page: Overview, problem: str | None) -> Group:
         """Return the whole screen: three header lines, and as many of the page's lines as fit below them."""
-        body = Group(*_render_page(self.view, page, self.filter))
+        body = Group(*self.body(page))
         lines = console.render_lines(body, console.options.update(height=None))
         height = max(1, console.height - _HEADER_LINES)
         self.first_line = min(self.first_line, max(0, len(lines) - height))
@@ -114,43 +156,53 @@ class _Screen:
 
     def _key_help(self, page: Overview) -> str:
         """Return the line that gives the page's position, the keys and the filter."""
+        if self.typed_size is not None:
+            return f"Where would this fit: {self.typed_size}_  {_size_problem(self.typed_size) or 'Enter: ask'}"
         position = ""
         if page.matching:
             last = min(page.matching, page.offset + self.page_size)
             position = f"{page.offset + 1} to {last} of {page.matching:,}"
         filter_text = f"{self.filter}_" if self.editing_filter else self.filter or ": filter"
-        return f"{position}  n, p: page  arrows: scroll  q: quit  /{filter_text}"
+        keys = "n, p: page  arrows: scroll  q: quit"
+        if self.view == "gpus":
+            keys += f"  f: fit{f's {self.fits}' if self.fits else ''}  i: idle{' only' if self.idle else ''}"
+        return f"{position}  {keys}  /{filter_text}"
 
 
-def _render_page(view: str, page: Overview, filter_words: str) -> Renderables:
-    if page.matching:
-        yield from VIEWS[view].render(page)
-    elif filter_words:
-        yield Text("Nothing matches the filter.")
-    else:
-        yield Text(VIEWS[view].empty_message)
+def _size_problem(typed: str) -> str | None:
+    """Return why the placer would refuse the text as a size. An empty text asks nothing, and is in order."""
+    try:
+        Request.parse({"memory": typed or None})
+    except BadInput as error:
+        return str(error).removeprefix("memory: ")
+    return None
 
 
 @click.command()
 @click.argument("view", type=click.Choice(list(VIEWS), case_sensitive=False), default="gpus")
-@click.option("--filter", "words", default="", metavar="WORDS", help="Hosts, models, users, grants or labels to show.")
+@click.option("--filter", "words", default="", metavar="WORDS", help="Hosts, models, users, grants or tags to show.")
+@click.option("--fits", metavar="SIZE", help="Show the GPUs on which this much memory would fit now.")
+@click.option("--idle", is_flag=True, help="Show only the hosts that have an idle grant.")
 @click.option("--interval", type=parse_duration, default="2s", show_default=True, metavar="DURATION")
 @click.option("--once", is_flag=True, help="Print every page once, as it does without a terminal.")
 @options.as_json
-def top(view: str, words: str, interval: float, once: bool, as_json: bool) -> None:
+def top(view: str, words: str, fits: str | None, idle: bool, interval: float, once: bool, as_json: bool) -> None:
     """Watch what is granted and what is really used."""
+    if (fits or idle) and view != "gpus":
+        raise click.UsageError("--fits and --idle are for the view gpus")
+    screen = _Screen(view, words, fits=fits, idle=idle)
     if not (once or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
-        _run_interactively(_Screen(view, words), max(_MIN_INTERVAL_S, interval))
+        _run_interactively(screen, max(_MIN_INTERVAL_S, interval))
         return
-    part = VIEWS[view].part
+    fold_sweeps = not as_json  # A program gets every waiter.
     with Client() as client:
-        pages = [client.overview(part, filter=words, limit=_MAX_PAGE_SIZE)]
+        pages = [screen.fetch(client, 0, _MAX_PAGE_SIZE, fold_sweeps=fold_sweeps)]
         for offset in range(_MAX_PAGE_SIZE, pages[0].matching, _MAX_PAGE_SIZE):
-            pages.append(client.overview(part, filter=words, offset=offset, limit=_MAX_PAGE_SIZE))
+            pages.append(screen.fetch(client, offset, _MAX_PAGE_SIZE, fold_sweeps=fold_sweeps))
     if as_json:
         print_json({"pages": pages})
         return
-    body = [renderable for page in pages for renderable in _render_page(view, page, words)]
+    body = [renderable for page in pages for renderable in screen.body(page)]
     terminal().print(Group(summary(pages[0].totals), *body))
 
 
@@ -179,7 +231,7 @@ def _run_interactively(screen: _Screen, interval: float) -> None:
 
 
 def _fetch_page(client: Client, screen: _Screen) -> Overview:
-    return client.overview(VIEWS[screen.view].part, filter=screen.filter, offset=screen.offset, limit=screen.page_size)
+    return screen.fetch(client, screen.offset, screen.page_size)
 
 
 def _handle_input(screen: _Screen, page: Overview) -> bool:

@@ -10,15 +10,17 @@ from typing import NamedTuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from gpuslice._models import Gpu, Holding, Overview, Totals
+from gpuslice._models import Gpu, Grant, Holding, Overview, Totals, WaitingSweep
 from gpuslice_cli.render.fleet import COLOURS, cells_of_span, describe_mode, host_heading, host_problems, make_table
 from gpuslice_cli.render.plan_chart import draw_chart, live_chart, live_notes
 from gpuslice_cli.render.tables import NOBODY_NOISY, noisy_table, queue_table, service_row
+from gpuslice_cli.render.top_notes import describe_room, describe_tags, host_notes
 from gpuslice_shared.base.units import counted, format_duration
 
 Renderables = Iterator[RenderableType]
 
-_BAR_WIDTH = 28
+_BAR_WIDTH = 28  # That of the fleet's largest GPU.
+_MIN_BAR_WIDTH = 4
 # These characters fill the parts of a GPU's bar.
 _FREE = "."
 _USED = "#"
@@ -50,12 +52,14 @@ def _with_colours(holdings: Sequence[Holding]) -> Iterator[tuple[Holding, str]]:
         yield holding, "red" if holding.noisy else colour
 
 
-def _bar(gpu: Gpu, holdings: Sequence[Holding]) -> Text:
+def _bar(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int) -> Text:
     """Return a GPU's bar, which shows how much of each holding's memory is really used.
 
     A MIG instance lies at its own slices. Other holdings, and memory that no slot covers, are stacked from the left.
     """
-    cells = [(_FREE, "dim")] * _BAR_WIDTH
+    scale = gpu.usable_mib / largest_mib if gpu.usable_mib and largest_mib else 1
+    bar_width = max(_MIN_BAR_WIDTH, round(scale * _BAR_WIDTH))
+    cells = [(_FREE, "dim")] * bar_width
     total_slices = max((profile.slices for profile in gpu.mig_profiles), default=0)
     usable_mib = gpu.usable_mib or 1
     stacked = 0.0
@@ -67,22 +71,24 @@ def _bar(gpu: Gpu, holdings: Sequence[Holding]) -> Text:
             start = stacked
             length = holding.memory_mib / usable_mib
         stacked += length
-        first, width = cells_of_span(start, length, _BAR_WIDTH)
+        first, width = cells_of_span(start, length, bar_width)
         used_share = holding.used_mib / max(1, holding.memory_mib)
         used_cells = min(width, round(used_share * width))
         if used_share > 0:  # Any use at all is shown.
             used_cells = max(1, used_cells)
         cells[first : first + width] = [(_USED, colour)] * used_cells + [(_GRANTED, colour)] * (width - used_cells)
     if gpu.outside_mib and not gpu.mig_enabled:
-        first, width = cells_of_span(stacked, gpu.outside_mib / usable_mib, _BAR_WIDTH)
+        first, width = cells_of_span(stacked, gpu.outside_mib / usable_mib, bar_width)
         cells[first : first + width] = [(_UNMANAGED, "red")] * width
-    return Text.assemble(*cells, no_wrap=True)
+    return Text.assemble(*cells, " " * (_BAR_WIDTH - bar_width), no_wrap=True)
 
 
-def _gpu_line(gpu: Gpu, holdings: Sequence[Holding]) -> Text:
-    """Return a GPU's index, mode, bar and utilisation, and then each holder with its used and granted GiB."""
+def _gpu_line(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int) -> Text:
+    """Return a GPU's index, room, mode, bar and utilisation, and then each holder's used and granted GiB."""
     utilization = "" if gpu.utilization is None else f"{gpu.utilization}%"
-    line = Text.assemble(f"{gpu.index:>3} {describe_mode(gpu):<9} ", _bar(gpu, holdings), f" {utilization:>4}")
+    line = Text(f"{gpu.index:>3} {describe_room(gpu):>19}  {describe_mode(gpu):<9} ")
+    line.append(_bar(gpu, holdings, largest_mib))
+    line.append(f" {utilization:>4}")
     for holding, colour in _with_colours(holdings):
         gib = f"{holding.used_mib / 1024:.0f}/{holding.memory_mib / 1024:.0f}"
         line.append(f" {holding.name} ({holding.user}) {gib}", colour)
@@ -96,9 +102,10 @@ def _gpus_view(page: Overview) -> Renderables:
         yield host_heading(host)
         for gpu in host.gpus:
             holdings = [each for each in page.holdings if each.host == host.name and each.gpu == gpu.index]
-            yield _gpu_line(gpu, holdings)
+            yield _gpu_line(gpu, holdings, page.totals.largest_gpu_mib)
         yield from host_problems(host)
-    yield Text("# used, = granted, ! outside any slot; then the SMs, and used/granted GiB", "dim")
+        yield from host_notes(page, host)
+    yield Text("# used, = granted, ! outside any slot; bars are to scale; then the SMs, and used/granted GiB", "dim")
 
 
 def _links_view(page: Overview) -> Renderables:
@@ -115,11 +122,23 @@ def _queues_view(page: Overview) -> Renderables:
 
 
 def _waiting_view(page: Overview) -> Renderables:
-    rows = []
-    for grant in page.waiting:
-        waited = format_duration(max(0, round(page.at - grant.created_at)))
-        rows.append((grant.name, grant.user, grant.queue, waited, grant.reason.message if grant.reason else ""))
-    yield make_table(("Request", "User", "Queue", "Waited", "Why"), rows)
+    sweeps = {folded.job: folded for folded in page.waiting_sweeps}
+    rows = [_waiting_row(grant, sweeps.get(grant.id), page.at) for grant in page.waiting]
+    yield make_table(("Request", "User", "Queue", "Place", "Waited", "Starts", "Why"), rows)
+
+
+def _waiting_row(grant: Grant, folded: WaitingSweep | None, now: float) -> tuple[str, ...]:
+    """Return the row of a waiter, or of the sweep whose next job it is."""
+    name, since, why = grant.name, grant.created_at, grant.reason.message if grant.reason else ""
+    if folded:
+        name = f"{folded.sweep.name} (sweep: {folded.waiting:,} of {counted(folded.sweep.jobs, 'job')})"
+        since, why = folded.since, f"{grant.name}: {why}"
+    request = "\n".join([name, *describe_tags(grant.tags)])
+    place = f"{grant.place_in_line:,}" if grant.place_in_line else "-"
+    starts = "unknown"
+    if grant.expected_start:
+        starts = f"in {format_duration(max(0, round(grant.expected_start - now)))}"
+    return request, grant.user, grant.queue, place, format_duration(max(0, round(now - since))), starts, why
 
 
 def _services_view(page: Overview) -> Renderables:

@@ -53,7 +53,7 @@ class FleetApi:
 
     async def overview(self, caller: Caller, fields: Fields) -> View:
         """Return one page of the dashboard. `fields` are those of a `Query`."""
-        page = await self._live.view(partial(overview, query=Query.parse(fields)))
+        page = await self._live.view(partial(overview, query=Query.parse(fields), user=caller.user))
         if "waiting" in page:
             page["waiting"] = await self._live.with_forecast(page["waiting"])
         return page

@@ -11,14 +11,18 @@ from gpuslice_placer.engine.cluster.host import Gpu, Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant
-from gpuslice_placer.engine.scheduler.listed_reasons import ListedReasons
+from gpuslice_placer.engine.queues.booking_windows import Window
 from gpuslice_placer.views import holdings
-from gpuslice_placer.views.grants import View, grant_view, host_view, oldest_first
+from gpuslice_placer.views.booked_gpus import booked_gpus, windows_by_host
+from gpuslice_placer.views.fit import Fit
+from gpuslice_placer.views.grants import View, host_view
+from gpuslice_placer.views.holders import grants_on, has_idle_holder, holders
 from gpuslice_placer.views.plan import plan_in_steps
 from gpuslice_placer.views.queues import queues_in_steps
 from gpuslice_placer.views.services import service_views
-from gpuslice_placer.writer.pacer import Steps, filtered, mapped
-from gpuslice_shared.spec.fields import AnyCase, InputModel, Text
+from gpuslice_placer.views.waiting import rows_of, waiting_view
+from gpuslice_placer.writer.pacer import Steps, filtered
+from gpuslice_shared.spec.fields import AnyCase, InputModel, Size, Text
 
 T = TypeVar("T")
 GPU_STATES = ("free", "in_use", "unhealthy", "closed", "slurm")
@@ -31,6 +35,9 @@ class Query(InputModel):
     filter: Text = ""
     offset: Annotated[int, Field(ge=0, le=10**9)] = 0
     limit: Annotated[int, Field(ge=1, le=200)] = 24
+    fits: Annotated[Size, Field(gt=0)] | None = None
+    idle: bool = False
+    fold_sweeps: bool = False
 
     def matches(self, texts: Iterable[str | None]) -> bool:
         """Whether each word of the filter occurs in one of the texts, in any letter case."""
@@ -62,10 +69,12 @@ def totals(state: State) -> Steps[View]:
         "simulated": any(host.inventory.simulated for host in hosts),
         "grants": len(state.grants) - waiting,
         "waiting": waiting,
+        "largest_gpu_mib": 0,
     }
     gpus = Counter[str]()
     usable = granted = used = 0
     for host in hosts:
+        view["largest_gpu_mib"] = max([view["largest_gpu_mib"], *(gpu.usable_mib for gpu in host.gpus)])
         gpus.update(map(gpu_state, host.gpus))
         if host.up:
             slurm_jobs = host.report.slurm_jobs if host.report else ()
@@ -77,8 +86,8 @@ def totals(state: State) -> Steps[View]:
     return view | {"gpus": gpus, "usable_mib": usable, "granted_mib": granted, "used_mib": used}
 
 
-def overview(engine: Engine, grants: list[Grant], query: Query) -> Steps[View]:
-    """Return the page that the query asks for, with the fleet's totals. `grants` are the live ones."""
+def overview(engine: Engine, grants: list[Grant], query: Query, user: str = "") -> Steps[View]:
+    """Return the page that the user's query asks for, with the fleet's totals. `grants` are the live ones."""
     state = engine.state
     view: View = {}
 
@@ -89,25 +98,26 @@ def overview(engine: Engine, grants: list[Grant], query: Query) -> Steps[View]:
         return matching[offset : offset + query.limit]
 
     if query.part in ("hosts", "plan"):
-        hosts = page(
-            (yield from filtered(lambda host: query.matches(_host_words(state, host)), _hosts_in_order(state)))
-        )
+        fit = Fit(engine, user, query.fits) if query.fits else None
+        windows = yield from windows_by_host(engine)
+
+        def is_wanted(host: Host) -> bool:
+            if (fit and not fit.is_on(host)) or (query.idle and not has_idle_holder(state, host)):
+                return False
+            return query.matches(_host_words(state, host, windows.get(host.name, [])))
+
+        hosts = page((yield from filtered(is_wanted, _hosts_in_order(state))))
         if query.part == "plan":
             view["plan"] = yield from plan_in_steps(engine, grants, [host.name for host in hosts])
         else:
-            view |= {"hosts": [], "holdings": []}
-            for host in hosts:
-                view["hosts"].append(host_view(host))
-                view["holdings"] += holdings.holdings(state, host)
-                yield
+            view |= yield from _hosts_view(engine, hosts, windows, fit)
     elif query.part == "waiting":
         pending = yield from filtered(lambda g: g.state == "pending" and query.matches(_grant_words(g)), grants)
-        shown = page((yield from oldest_first(pending)))
-        reasons = ListedReasons(engine.scheduler, len(shown))
-        view["waiting"] = yield from mapped(lambda grant: grant_view(state, reasons.with_reason(grant)), shown)
+        rows = page((yield from rows_of(pending, fold_sweeps=query.fold_sweeps)))
+        view |= yield from waiting_view(engine, rows, fold_sweeps=query.fold_sweeps)
     elif query.part == "queues":
         queues = (yield from queues_in_steps(engine))["queues"]
-        queues = yield from filtered(lambda q: query.matches([q["name"], *(u["name"] for u in q["users"])]), queues)
+        queues = yield from filtered(lambda q: query.matches(_queue_words(q)), queues)
         view["queues"] = list(page(queues))
     elif query.part == "services":
         services = [s for name, s in sorted(state.services.items()) if query.matches([name, s.user, s.spec.model])]
@@ -119,26 +129,51 @@ def overview(engine: Engine, grants: list[Grant], query: Query) -> Steps[View]:
     return view | {"at": engine.now, "totals": (yield from totals(state))}
 
 
+def _hosts_view(
+    engine: Engine, hosts: Sequence[Host], windows: dict[str, list[Window]], fit: Fit | None
+) -> Steps[View]:
+    """Return the hosts of a page, with what is held and booked on them, and where the query's size would fit."""
+    state = engine.state
+    view: View = {"hosts": [], "holdings": [], "booked": [], "fitting": []}
+    for host in hosts:
+        view["hosts"].append(host_view(host))
+        view["holdings"] += holdings.holdings(state, host)
+        view["booked"] += booked_gpus(host, windows.get(host.name, []))
+        if fit:
+            view["fitting"].append({"name": host.name, "gpus": fit.gpus_of(host)})
+        yield
+    return view | {"holders": (yield from holders(state, hosts))}
+
+
 def _hosts_in_order(state: State) -> list[Host]:
     """Return the hosts by name, with n2 before n10."""
     return sorted(state.hosts.values(), key=lambda host: (host.name.rstrip("0123456789"), len(host.name), host.name))
 
 
+def _queue_words(queue: View) -> Iterable[str | None]:
+    """Return the texts by which a filter finds a queue."""
+    return queue["name"], *(user["name"] for user in queue["users"]), *(each["model"] for each in queue["models"])
+
+
 def _grant_words(grant: Grant) -> Iterable[str | None]:
-    """Return the texts by which a filter finds a grant."""
-    return grant.name, grant.user, grant.request.queue, grant.reason.code if grant.reason else None
+    """Yield the texts by which a filter finds a grant."""
+    yield from (grant.name, grant.user, grant.request.queue, grant.reason.code if grant.reason else None)
+    yield from (f"{key}={value}" for key, value in grant.request.tags.items())
 
 
-def _host_words(state: State, host: Host) -> Iterable[str | None]:
+def _host_words(state: State, host: Host, windows: list[Window]) -> Iterable[str | None]:
     """Yield the texts by which a filter finds a host, including those of the work on it."""
     yield host.name
     yield "up" if host.up else "down"
     if host.record.cordoned or host.record.cordoned_gpus:
-        yield "cordoned"
+        yield from ("cordoned", host.record.note, *host.record.cordoned_gpus.values())
+    for window in windows:
+        booking = window.booking
+        yield from ("booked", booking.name, "maintenance" if booking.maintenance else booking.user or booking.queue)
     yield from (f"{key}={value}" for key, value in host.labels.items())
     yield from {word for gpu in host.gpus for word in (gpu.info.model, gpu.mode, gpu_state(gpu))}
-    for slot_id in host.slots.keys() & state.owners.keys():
-        yield from _grant_words(state.grant_of(slot_id))
+    for grant in grants_on(state, host):
+        yield from _grant_words(grant)
     if host.report:
         for job in host.report.slurm_jobs:
             yield from (job.slot, job.user)

@@ -13,7 +13,7 @@ from gpuslice_shared.base.units import counted, format_duration, format_size
 from gpuslice_shared.protocol.messages import CAN_RESIZE, Profile, Use
 from gpuslice_shared.spec.request import SIZES, Role
 
-_IDLE_S = 600
+IDLE_S = 600
 _MARGIN = 1.2  # A suggested size is this multiple of the measured peak, since polls can miss the true one.
 _MAX_SUGGESTED_PART = 0.75  # A smaller size is suggested only if it is at most this part of the granted one.
 _BUSY_PERCENT = 60  # A whole GPU that is this busy gets no smaller size, since sharing would slow its work down.
@@ -37,7 +37,7 @@ def is_idle(grant: Grant, uses: _Uses) -> bool:
     A replica is never idle, since it may be waiting for traffic.
     """
     seconds = max((use.seconds for _, use in uses), default=0)
-    enough = _IDLE_S if grant.live else max(1, min(_IDLE_S, 0.8 * seconds))
+    enough = IDLE_S if grant.live else max(1, min(IDLE_S, 0.8 * seconds))
     return not grant.replica and idle.idle_seconds(uses) >= enough
 
 

@@ -5735,6 +5735,9 @@ class OverviewRequest(_message.Message):
     FILTER_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    FITS_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
+    FOLD_SWEEPS_FIELD_NUMBER: _builtins.int
     part: _builtins.str
     """One of hosts (the default), queues, waiting, services, plan or noisy."""
     filter: _builtins.str
@@ -5742,6 +5745,12 @@ class OverviewRequest(_message.Message):
     offset: _builtins.int
     limit: _builtins.int
     """From 1 to 200. The default is 24."""
+    fits: _builtins.str
+    """A size, such as 20GiB. Only hosts on which that much would fit now match."""
+    idle: _builtins.bool
+    """Only hosts with an idle grant or Slurm job match."""
+    fold_sweeps: _builtins.bool
+    """The waiting jobs of a sweep count as one item, and only the next of them is in `waiting`."""
     def __init__(
         self,
         *,
@@ -5749,15 +5758,22 @@ class OverviewRequest(_message.Message):
         filter: _builtins.str = ...,
         offset: _builtins.int = ...,
         limit: _builtins.int | None = ...,
+        fits: _builtins.str | None = ...,
+        idle: _builtins.bool = ...,
+        fold_sweeps: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "_part", b"_part", "limit", b"limit", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fits", b"_fits", "_limit", b"_limit", "_part", b"_part", "fits", b"fits", "limit", b"limit", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "_part", b"_part", "filter", b"filter", "limit", b"limit", "offset", b"offset", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fits", b"_fits", "_limit", b"_limit", "_part", b"_part", "filter", b"filter", "fits", b"fits", "fold_sweeps", b"fold_sweeps", "idle", b"idle", "limit", b"limit", "offset", b"offset", "part", b"part"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__fits: _TypeAlias = _typing.Literal["fits"]  # noqa: Y015
+    _WhichOneofArgType__fits: _TypeAlias = _typing.Literal["_fits", b"_fits"]  # noqa: Y015
     _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
     _WhichOneofReturnType__part: _TypeAlias = _typing.Literal["part"]  # noqa: Y015
     _WhichOneofArgType__part: _TypeAlias = _typing.Literal["_part", b"_part"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fits) -> _WhichOneofReturnType__fits | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
     @_typing.overload
@@ -5781,6 +5797,10 @@ class Overview(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     SERVICES_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    BOOKED_FIELD_NUMBER: _builtins.int
+    FITTING_FIELD_NUMBER: _builtins.int
+    WAITING_SWEEPS_FIELD_NUMBER: _builtins.int
     at: _builtins.float
     matching: _builtins.int
     """The number of matching items on all pages."""
@@ -5803,6 +5823,22 @@ class Overview(_message.Message):
 
     @_builtins.property
     def plan(self) -> Global___Plan: ...
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
+        """The grants and Slurm jobs on those hosts."""
+
+    @_builtins.property
+    def booked(self) -> _containers.RepeatedCompositeFieldContainer[Global___BookedGpus]:
+        """The GPUs of those hosts that are booked now or soon."""
+
+    @_builtins.property
+    def fitting(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlanHost]:
+        """The GPUs of those hosts on which the size in `fits` would fit."""
+
+    @_builtins.property
+    def waiting_sweeps(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingSweep]:
+        """The sweeps that `fold_sweeps` has folded."""
+
     def __init__(
         self,
         *,
@@ -5816,16 +5852,167 @@ class Overview(_message.Message):
         waiting: _abc.Iterable[Global___Grant] | None = ...,
         services: _abc.Iterable[Global___Service] | None = ...,
         plan: Global___Plan | None = ...,
+        holders: _abc.Iterable[Global___Holder] | None = ...,
+        booked: _abc.Iterable[Global___BookedGpus] | None = ...,
+        fitting: _abc.Iterable[Global___PlanHost] | None = ...,
+        waiting_sweeps: _abc.Iterable[Global___WaitingSweep] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "plan", b"plan", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "at", b"at", "holdings", b"holdings", "hosts", b"hosts", "matching", b"matching", "offset", b"offset", "plan", b"plan", "queues", b"queues", "services", b"services", "totals", b"totals", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "at", b"at", "booked", b"booked", "fitting", b"fitting", "holders", b"holders", "holdings", b"holdings", "hosts", b"hosts", "matching", b"matching", "offset", b"offset", "plan", b"plan", "queues", b"queues", "services", b"services", "totals", b"totals", "waiting", b"waiting", "waiting_sweeps", b"waiting_sweeps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__plan: _TypeAlias = _typing.Literal["plan"]  # noqa: Y015
     _WhichOneofArgType__plan: _TypeAlias = _typing.Literal["_plan", b"_plan"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__plan) -> _WhichOneofReturnType__plan | None: ...
 
 Global___Overview: _TypeAlias = Overview  # noqa: Y015
+
+@_typing.final
+class Holder(_message.Message):
+    """A grant or Slurm job that has devices. Its holdings have the same name and user."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TagsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    GRANT_ID_FIELD_NUMBER: _builtins.int
+    TAGS_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    user: _builtins.str
+    grant_id: _builtins.str
+    """A Slurm job has none."""
+    idle_seconds: _builtins.int
+    """It is set once the holder has done no GPU work for ten minutes."""
+    @_builtins.property
+    def tags(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        grant_id: _builtins.str | None = ...,
+        tags: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        idle_seconds: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id", "_idle_seconds", b"_idle_seconds", "grant_id", b"grant_id", "idle_seconds", b"idle_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id", "_idle_seconds", b"_idle_seconds", "grant_id", b"grant_id", "idle_seconds", b"idle_seconds", "name", b"name", "tags", b"tags", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grant_id: _TypeAlias = _typing.Literal["grant_id"]  # noqa: Y015
+    _WhichOneofArgType__grant_id: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id"]  # noqa: Y015
+    _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
+    _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grant_id) -> _WhichOneofReturnType__grant_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_seconds) -> _WhichOneofReturnType__idle_seconds | None: ...
+
+Global___Holder: _TypeAlias = Holder  # noqa: Y015
+
+@_typing.final
+class BookedGpus(_message.Message):
+    """Some GPUs of one host, with the occurrence of a booking that holds them now or next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    BOOKING_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    MAINTENANCE_FIELD_NUMBER: _builtins.int
+    STARTS_AT_FIELD_NUMBER: _builtins.int
+    ENDS_AT_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    booking: _builtins.str
+    user: _builtins.str
+    queue: _builtins.str
+    maintenance: _builtins.bool
+    starts_at: _builtins.float
+    ends_at: _builtins.float
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.int] | None = ...,
+        booking: _builtins.str = ...,
+        user: _builtins.str | None = ...,
+        queue: _builtins.str | None = ...,
+        maintenance: _builtins.bool = ...,
+        starts_at: _builtins.float = ...,
+        ends_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_queue", b"_queue", "_user", b"_user", "queue", b"queue", "user", b"user"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue", b"_queue", "_user", b"_user", "booking", b"booking", "ends_at", b"ends_at", "gpus", b"gpus", "host", b"host", "maintenance", b"maintenance", "queue", b"queue", "starts_at", b"starts_at", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__queue: _TypeAlias = _typing.Literal["queue"]  # noqa: Y015
+    _WhichOneofArgType__queue: _TypeAlias = _typing.Literal["_queue", b"_queue"]  # noqa: Y015
+    _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
+    _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue) -> _WhichOneofReturnType__queue | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
+
+Global___BookedGpus: _TypeAlias = BookedGpus  # noqa: Y015
+
+@_typing.final
+class WaitingSweep(_message.Message):
+    """The waiting jobs of a sweep that match an overview's filter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SWEEP_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """The id of the job that stands for them in `waiting`."""
+    waiting: _builtins.int
+    """Their number."""
+    since: _builtins.float
+    """When the oldest was submitted."""
+    @_builtins.property
+    def sweep(self) -> Global___Sweep: ...
+    def __init__(
+        self,
+        *,
+        sweep: Global___Sweep | None = ...,
+        job: _builtins.str = ...,
+        waiting: _builtins.int = ...,
+        since: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sweep", b"sweep"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "since", b"since", "sweep", b"sweep", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingSweep: _TypeAlias = WaitingSweep  # noqa: Y015
 
 @_typing.final
 class Totals(_message.Message):
@@ -5862,6 +6049,7 @@ class Totals(_message.Message):
     USED_MIB_FIELD_NUMBER: _builtins.int
     GRANTS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    LARGEST_GPU_MIB_FIELD_NUMBER: _builtins.int
     hosts: _builtins.int
     hosts_down: _builtins.int
     simulated: _builtins.bool
@@ -5872,6 +6060,8 @@ class Totals(_message.Message):
     grants: _builtins.int
     """The grants that have slots."""
     waiting: _builtins.int
+    largest_gpu_mib: _builtins.int
+    """The usable memory of the largest GPU, to which all are drawn to scale."""
     @_builtins.property
     def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The count for each state: free, in_use, unhealthy, closed or slurm."""
@@ -5888,10 +6078,11 @@ class Totals(_message.Message):
         used_mib: _builtins.int = ...,
         grants: _builtins.int = ...,
         waiting: _builtins.int = ...,
+        largest_gpu_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "granted_mib", b"granted_mib", "grants", b"grants", "hosts", b"hosts", "hosts_down", b"hosts_down", "simulated", b"simulated", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "granted_mib", b"granted_mib", "grants", b"grants", "hosts", b"hosts", "hosts_down", b"hosts_down", "largest_gpu_mib", b"largest_gpu_mib", "simulated", b"simulated", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

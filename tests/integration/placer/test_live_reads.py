@@ -14,6 +14,7 @@ from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.engine.handlers import agent_reports
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.permissions import Caller, Permits
 from gpuslice_placer.transport.grpc_encoding import encode
 from gpuslice_shared.spec.request import Request
 from gpuslice_shared.v1 import placer_pb2 as pb
@@ -22,15 +23,18 @@ from gpuslice_sim.replay.inventory import idle_report, inventory
 from tests.support.history import whole
 from tests.support.writer import StoreLocation, acquire, opened
 
+VIEWER = Caller("vic", "viewer", Permits(), "test")
 WAITERS = 16
 READS = {
     "status": lambda api: whole(api.status(None)),
     "queues": lambda api: whole(api.queues(None)),
     "plan": lambda api: whole(api.day_plan(None)),
     **{
-        f"top {part}": lambda api, part=part: api.overview(None, {"part": part, "limit": 200})
+        f"top {part}": lambda api, part=part: api.overview(VIEWER, {"part": part, "limit": 200})
         for part in ("hosts", "queues", "waiting", "services", "plan", "noisy")
     },
+    "top fits": lambda api: api.overview(VIEWER, {"fits": "1GiB"}),
+    "top idle": lambda api: api.overview(VIEWER, {"idle": True}),
 }
 
 
@@ -93,6 +97,6 @@ async def test_a_snapshots_hosts_agree_with_its_grants_if_one_changes_after_it_w
 
 @pytest.mark.parametrize("part", ["hosts", "queues", "waiting", "plan"])
 async def test_a_page_in_parts_is_the_same_message_as_in_one_piece(writer, part):
-    view = await fleet_api(writer).overview(None, {"part": part})
+    view = await fleet_api(writer).overview(VIEWER, {"part": part})
     encoded = await encode(pb.Overview, live.LiveReader(writer).parts(view))
     assert MessageToDict(pb.Overview.FromString(encoded)) == MessageToDict(pb.Overview(**view))

@@ -1,0 +1,37 @@
+"""Where a request for some GPU memory would fit now, by the filters that placement uses."""
+
+from gpuslice_placer.engine.cluster import filters
+from gpuslice_placer.engine.cluster.host import Host
+from gpuslice_placer.engine.engine import Engine
+from gpuslice_placer.engine.model.records import Grant
+from gpuslice_placer.engine.placement.capacity import capacity
+from gpuslice_placer.engine.queues.booking_windows import gpus_by_host
+from gpuslice_shared.spec.request import Request
+
+
+class Fit:
+    """The GPUs on which one user's request for this much memory, and nothing else, would fit.
+
+    Bookings that are closed to the request count. Quotas and other waiters do not, since they belong to no GPU.
+    """
+
+    def __init__(self, engine: Engine, user: str, memory_mib: int) -> None:
+        accounts = engine.scheduler.accounts
+        request = accounts.config.complete(Request.parse({"memory": f"{memory_mib}MiB"}))
+        probe = Grant(id="", name="", user=user, request=request, created_at=engine.now, number=0)
+        self._need = accounts.blank_account(probe).demand.members[0].need
+        self._booked = gpus_by_host(accounts.booked.closed_to(probe))
+        # The host index answers for the whole fleet at once, so the filters are asked only about the hosts on a page.
+        self._hosts_with_room = capacity(engine.state.host_index, self._need)
+
+    def is_on(self, host: Host) -> bool:
+        """Whether it fits on any of the host's GPUs."""
+        if host.name not in self._hosts_with_room:
+            return False
+        return host.name not in self._booked or bool(self.gpus_of(host))
+
+    def gpus_of(self, host: Host) -> list[int]:
+        """Return the indices of the host's GPUs on which it fits."""
+        positions = {at for mode in self._need.modes for at in filters.host_offers(host, self._need, mode) or ()}
+        booked = self._booked.get(host.name, ())
+        return [gpu.info.index for gpu in host.gpus if gpu.position in positions and gpu.uuid not in booked]
