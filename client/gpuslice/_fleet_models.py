@@ -100,6 +100,8 @@ class Gpu:
     pci_subsystem_id: str | None = None
     cordoned: bool = False  # This GPU takes no new work, whether or not its host is cordoned.
     note: str | None = None  # Why this GPU is cordoned.
+    freshness: str | None = None  # One of live, old or unknown. A placer of release 0.3.0 gives None.
+    last_read_at: float | None = None  # Given unless it is live.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +126,8 @@ class Host:
     slurm_node: str | None = None
     note: str | None = None  # Why the host is cordoned.
     drain_by: float | None = None  # When its drain will be forced.
+    freshness: str | None = None  # One of live, old or unknown. A placer of release 0.3.0 gives None.
+    last_heard_at: float | None = None  # Given unless it is live.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +137,7 @@ class Snapshot:
     hosts: tuple[Host, ...]
     grants: tuple[Grant, ...]
     bookings: "tuple[Booking, ...]" = ()
+    warnings: tuple[Reason, ...] = ()  # Why figures are old or unknown, or nothing can start.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +158,7 @@ class Capacity:
     slots: int
     hosts: dict[str, int]
     reason: Reason | None
+    warnings: tuple[Reason, ...] = ()  # Why figures are old or unknown, or nothing can start.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -553,6 +559,7 @@ class Holding:
     mig_profile: str | None
     mig_start: int | None
     mig_slices: int | None
+    freshness: str | None = None  # One of live, old or unknown. If it is unknown, `used_mib` means nothing.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -600,6 +607,8 @@ class Totals:
     grants: int
     waiting: int
     largest_gpu_mib: int = 0
+    freshness: dict[str, int] = field(default_factory=dict)  # The count of GPUs that are live, old or unknown.
+    measured_mib: int | None = None  # The usable memory of the GPUs that `used_mib` covers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -655,6 +664,7 @@ class Overview:
     booked: tuple[BookedGpus, ...] = ()
     fitting: tuple[PlanHost, ...] = ()
     waiting_sweeps: tuple[WaitingSweep, ...] = ()
+    warnings: tuple[Reason, ...] = ()  # Why figures are old or unknown, or nothing can start.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -170,6 +170,9 @@ class Grant:
     result: str | None = None  # How its work went, once it has ended. A placer of release 0.3.0 gives none.
     # That its queue's present settings could never admit it, and what would work. Only `get` and `explain` give this.
     never_admitted: str | None = field(default=None, compare=False)
+    # Whether `use` is live, old or unknown, and why. Only `get` and `explain` give these.
+    freshness: str | None = field(default=None, compare=False)
+    warnings: tuple[Reason, ...] = field(default=(), compare=False)
 
     @property
     def live(self) -> bool:

@@ -15,6 +15,17 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} reaches no broker. Run `gpuslice doctor` there."}
+      - alert: GpusliceBrokerHangs
+        # A broker that hangs keeps its connections open, so the rule above is late to see it.
+        expr: gpuslice_warning{code="broker_silent"} == 1 and ignoring(code) gpuslice_broker_connected > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "The broker of {{ $labels.instance }} does not answer. Nothing new starts."}
+      - alert: GpusliceDatabaseUnwritable
+        expr: gpuslice_warning{code="database_unwritable"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The placer's database refuses writes. `gpuslice status` gives the cause."}
       - alert: GpusliceCommitsFail
         expr: increase(gpuslice_failed_commits_total[5m]) > 0
         labels: {severity: critical}

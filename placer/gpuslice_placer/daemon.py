@@ -218,6 +218,7 @@ async def _tick_while_leading(writer: Writer, store: Store, clock_check: ClockCh
         # The fault may be this placer's alone, as when its certificate has expired or was revoked.
         if engine.now > connected_at + config.host_timeout and store.has_standby:
             raise Error("this placer stops, since it reaches no broker and a standby may; started again, it stands by")
+        writer.apply(lambda _: hosts.mark_overdue(engine, cut_off=writer.clock.cut_off))
         writer.apply(lambda _: hosts.mark_silent(engine, config.host_timeout, config.lost_after))
         due = engine.next_due()
         await asyncio.sleep(_TICK_S if due is None else min(_TICK_S, max(0.02, due - engine.now)))

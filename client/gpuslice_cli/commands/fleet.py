@@ -12,7 +12,7 @@ from gpuslice_cli.commands.grants import file_option, load_request
 from gpuslice_cli.commands.sweep_lookup import sweeps_of
 from gpuslice_cli.render.bookings import draw_bookings
 from gpuslice_cli.render.fleet import draw_grants, draw_hosts
-from gpuslice_cli.render.text import local_time, print_json
+from gpuslice_cli.render.text import local_time, print_json, print_warnings
 from gpuslice_shared.base.errors import BadInput, NotFound
 from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import counted, some
@@ -40,6 +40,7 @@ def status(fleet: bool, as_json: bool) -> None:
         draw_grants(snapshot.grants, sweeps)
         if snapshot.bookings:
             draw_bookings(snapshot.bookings)
+        print_warnings(snapshot.warnings)
 
 
 def _print_fleet_file(*, as_json: bool) -> None:
@@ -68,6 +69,7 @@ def capacity(file: Path | None, as_json: bool, **flags: Any) -> None:
     click.echo(line)
     for name, count in room.hosts.items():
         click.echo(f"  {count:>5} on {name}")
+    print_warnings(room.warnings)
 
 
 @click.command()

@@ -25,7 +25,7 @@ from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.render.fleet import terminal
 from gpuslice_cli.render.text import print_json
-from gpuslice_cli.render.top_screens import VIEWS, Renderables, summary
+from gpuslice_cli.render.top_screens import VIEWS, Renderables, summary, warning_lines
 from gpuslice_shared.base.errors import BadInput, Unavailable
 from gpuslice_shared.base.units import parse_duration
 from gpuslice_shared.spec.request import Request
@@ -140,10 +140,11 @@ class _Screen:
         self.first_line = 0
 
     def render(self, console: Console, page: Overview, problem: str | None) -> Group:
-        """Return the whole screen: three header lines, and as many of the page's lines as fit below them."""
+        """Return the whole screen: three header lines, any warnings, and as many of the page's lines as fit."""
         body = Group(*self.body(page))
         lines = console.render_lines(body, console.options.update(height=None))
-        height = max(1, console.height - _HEADER_LINES)
+        warnings = console.render_lines(Group(*warning_lines(page)), console.options.update(height=None))
+        height = max(1, console.height - _HEADER_LINES - len(warnings))
         self.first_line = min(self.first_line, max(0, len(lines) - height))
         visible = lines[self.first_line : self.first_line + height]
 
@@ -152,7 +153,7 @@ class _Screen:
         header = [summary(page.totals), Text.assemble(*tabs), status]
         for text in header:
             text.no_wrap = True
-        return Group(*header, SegmentLines(visible, new_lines=True))
+        return Group(*header, SegmentLines(warnings + visible, new_lines=True))
 
     def _key_help(self, page: Overview) -> str:
         """Return the line that gives the page's position, the keys and the filter."""
@@ -203,7 +204,7 @@ def top(view: str, words: str, fits: str | None, idle: bool, interval: float, on
         print_json({"pages": pages})
         return
     body = [renderable for page in pages for renderable in screen.body(page)]
-    terminal().print(Group(summary(pages[0].totals), *body))
+    terminal().print(Group(summary(pages[0].totals), *warning_lines(pages[0]), *body))
 
 
 def _run_interactively(screen: _Screen, interval: float) -> None:

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuslice._models import Device, Gpu, Grant, Host, Sweep
+from gpuslice_cli.render.freshness import UNKNOWN, describe_state, freshness_of, marked
 from gpuslice_cli.render.sweeps import Folded, fold
 from gpuslice_cli.render.text import describe_devices, describe_forecast, describe_slot, local_time
 from gpuslice_shared.base.units import format_duration, format_size
@@ -26,6 +27,9 @@ _FREE = "."
 _GRANTED = "="
 _IDLE_INSTANCE = "-"
 _UNMANAGED = "!"
+_UNKNOWN = "?"
+# A GPU without grants is called idle only while its figures are live.
+_WITHOUT_MODE = {"old": "was idle", UNKNOWN: UNKNOWN}
 
 # The devices on one GPU, each with the name of the grant or Slurm job that has it.
 _NamedDevices = Sequence[tuple[str, Device]]
@@ -88,7 +92,8 @@ def draw_hosts(hosts: Sequence[Host], grants: Sequence[Grant]) -> None:
         rows: list[tuple[str | Text, ...]] = []
         for gpu in host.gpus:
             bar = _bar(gpu, devices.get(gpu.uuid, ()))
-            rows.append((f"{gpu.index:>3}", describe_mode(gpu), bar, _size(gpu.free_mib), _size(gpu.used_mib)))
+            sizes = (marked(_size(mib), freshness_of(host, gpu)) for mib in (gpu.free_mib, gpu.used_mib))
+            rows.append((f"{gpu.index:>3}", describe_mode(gpu), bar, *sizes))
         if rows:
             console.print(make_table(("GPU", "Mode", "Slots", "Free", "Used"), rows))
         for line in _slurm_lines(host):
@@ -154,7 +159,7 @@ def cells_of_span(start: float, length: float, bar_width: int) -> tuple[int, int
 
 def _bar(gpu: Gpu, devices: _NamedDevices) -> Text:
     """Return a GPU's bar, such as `[train=====][eval==]!!!.........`."""
-    cells = [(_FREE, "dim")] * _BAR_WIDTH
+    cells = [(_UNKNOWN if gpu.freshness == UNKNOWN else _FREE, "dim")] * _BAR_WIDTH
     for number, span in enumerate(_spans(gpu, devices)):
         first, width = cells_of_span(span.start, span.length, _BAR_WIDTH)
         if width > 1 and span.filler != _UNMANAGED:
@@ -185,7 +190,7 @@ def _slurm_lines(host: Host) -> Iterator[str]:
 
 def host_heading(host: Host) -> Text:
     """Return the line with a host's name, state, GPU models, free CPUs and labels."""
-    facts: list[str] = [host.state]
+    facts: list[str] = [describe_state(host)]
     if host.cordoned:
         facts.append(f"cordoned ({host.note})" if host.note else "cordoned")
     if host.drain_by:
@@ -202,7 +207,7 @@ def describe_mode(gpu: Gpu) -> str:
     """Return the GPU's mode, and whether it is pinned, Slurm's, or lent by Slurm."""
     if gpu.allocator == "slurm" and not gpu.loan:
         return "Slurm's"
-    mode: str = gpu.mode or "idle"
+    mode: str = gpu.mode or _WITHOUT_MODE.get(gpu.freshness or "live", "idle")
     if gpu.pinned:
         mode += ", pinned"
     if gpu.loan:
@@ -229,7 +234,8 @@ def _gpu_problems(gpu: Gpu) -> Iterator[str]:
     for process in gpu.processes:
         if process.slot is None and process.kind == "compute":
             user = process.user or "unknown"
-            yield f"pid {process.pid} of {user} holds {_size(process.memory_mib)} outside any slot"
+            verb = "holds" if gpu.freshness in (None, "live") else "was last seen to hold"
+            yield f"pid {process.pid} of {user} {verb} {_size(process.memory_mib)} outside any slot"
 
 
 def draw_grants(grants: Sequence[Grant], sweeps: Sequence[Sweep] | None = None) -> None:

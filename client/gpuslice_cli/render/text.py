@@ -13,7 +13,8 @@ from typing import Any
 import click
 
 from gpuslice import _models
-from gpuslice._models import Device, Grant, MeasuredUse, Slot
+from gpuslice._models import Device, Grant, MeasuredUse, Reason, Slot
+from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.times import YEAR_10000
 from gpuslice_shared.base.units import format_duration, format_size
 
@@ -35,6 +36,12 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
 def _fields_of(value: Any) -> dict[str, object]:
     """Return a dataclass's fields. Unlike `asdict`, this copies nothing, which matters in a long listing."""
     return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+def print_warnings(warnings: Iterable[Reason]) -> None:
+    """Print the warnings that came with the placer's answer, on standard error."""
+    for warning in warnings:
+        say(f"warning: {warning.message}")
 
 
 def shell_words(words: Iterable[str]) -> str:
@@ -165,11 +172,15 @@ def print_grant(grant: Grant, *, as_json: bool, detailed: bool = False, verb: st
         if detailed:
             _print_slot_details(slot)
     if detailed and grant.use:
-        click.echo(f"  Measured: {describe_use(grant.use)}")
+        title = "Measured" if grant.freshness in (None, "live") else "Measured (old)"
+        click.echo(f"  {title}: {describe_use(grant.use)}")
+    elif detailed and grant.freshness == "unknown":
+        click.echo("  Measured: unknown")
     for notice in grant.notices:
         if notice.code == "retry" and grant.reason and notice.message in grant.reason.message:
             continue  # During the pause it is the reason too, which the headline has given.
         click.echo(f"  {local_time(notice.at)} {notice.host}: {notice.message}")
+    print_warnings(grant.warnings)
 
 
 def _describe_owner_and_times(grant: Grant) -> str:

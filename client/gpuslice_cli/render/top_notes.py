@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.text import Text
 
 from gpuslice._models import BookedGpus, Gpu, Host, Overview
+from gpuslice_cli.render.freshness import UNKNOWN
 from gpuslice_cli.render.text import local_time
 from gpuslice_shared.base.units import format_duration
 
@@ -13,7 +14,7 @@ def describe_room(gpu: Gpu) -> str:
     """Return the GPU's free memory and its size, as in "27 of 79 GiB free". Both are rounded down."""
     if gpu.usable_mib is None or gpu.free_mib is None:
         return "size unknown"
-    return f"{gpu.free_mib // 1024} of {gpu.usable_mib // 1024} GiB free"
+    return f"{'?' if gpu.freshness == UNKNOWN else gpu.free_mib // 1024} of {gpu.usable_mib // 1024} GiB free"
 
 
 def describe_tags(tags: Mapping[str, str]) -> list[str]:

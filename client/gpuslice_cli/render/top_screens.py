@@ -12,6 +12,7 @@ from rich.text import Text
 
 from gpuslice._models import Gpu, Grant, Holding, Overview, Totals, WaitingSweep
 from gpuslice_cli.render.fleet import COLOURS, cells_of_span, describe_mode, host_heading, host_problems, make_table
+from gpuslice_cli.render.freshness import UNKNOWN, freshness_of
 from gpuslice_cli.render.plan_chart import draw_chart, live_chart, live_notes
 from gpuslice_cli.render.tables import NOBODY_NOISY, noisy_table, queue_table, service_row
 from gpuslice_cli.render.top_notes import describe_room, describe_tags, host_notes
@@ -26,11 +27,11 @@ _FREE = "."
 _USED = "#"
 _GRANTED = "="
 _UNMANAGED = "!"
+_UNKNOWN = "?"
 
 
 def summary(totals: Totals) -> Text:
     """Return the line at the top of every view, with the whole fleet's totals."""
-    usable_mib = max(1, totals.usable_mib)
     free_gpus = totals.gpus.get("free", 0)
     unhealthy_gpus = totals.gpus.get("unhealthy", 0)
 
@@ -41,9 +42,26 @@ def summary(totals: Totals) -> Text:
         line.append(f", {totals.hosts_down:,} down", "red")
     if unhealthy_gpus:
         line.append(f", {unhealthy_gpus:,} unhealthy", "red")
-    line.append(f"; memory {totals.granted_mib / usable_mib:.0%} granted, {totals.used_mib / usable_mib:.0%} used")
+    if old_gpus := totals.freshness.get("old"):
+        line.append(f", {old_gpus:,} with old figures", "yellow")
+    line.append(f"; {_describe_memory(totals)}")
     line.append(f"; {counted(totals.grants, 'grant')}, {totals.waiting:,} waiting")
     return line
+
+
+def _describe_memory(totals: Totals) -> str:
+    """Return the shares of memory that are granted and used. Only GPUs that are measured count for the second."""
+    if not totals.usable_mib:
+        return "memory unknown"
+    # A placer of release 0.3.0 does not say what it has measured.
+    measured_mib = totals.usable_mib if totals.measured_mib is None else totals.measured_mib
+    used = f"{totals.used_mib / measured_mib:.0%} used" if measured_mib else "use unknown"
+    return f"memory {totals.granted_mib / totals.usable_mib:.0%} granted, {used}"
+
+
+def warning_lines(page: Overview) -> list[Text]:
+    """Return a line for each of the placer's warnings, which stand below the summary in every view."""
+    return [Text(f"Warning: {warning.message}", "bold red") for warning in page.warnings]
 
 
 def _with_colours(holdings: Sequence[Holding]) -> Iterator[tuple[Holding, str]]:
@@ -59,7 +77,7 @@ def _bar(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int) -> Text:
     """
     scale = gpu.usable_mib / largest_mib if gpu.usable_mib and largest_mib else 1
     bar_width = max(_MIN_BAR_WIDTH, round(scale * _BAR_WIDTH))
-    cells = [(_FREE, "dim")] * bar_width
+    cells = [(_UNKNOWN if gpu.freshness == UNKNOWN else _FREE, "dim")] * bar_width
     total_slices = max((profile.slices for profile in gpu.mig_profiles), default=0)
     usable_mib = gpu.usable_mib or 1
     stacked = 0.0
@@ -83,15 +101,21 @@ def _bar(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int) -> Text:
     return Text.assemble(*cells, " " * (_BAR_WIDTH - bar_width), no_wrap=True)
 
 
-def _gpu_line(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int) -> Text:
+def _gpu_line(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int, freshness: str) -> Text:
     """Return a GPU's index, room, mode, bar and utilisation, and then each holder's used and granted GiB."""
     utilization = "" if gpu.utilization is None else f"{gpu.utilization}%"
+    if freshness == UNKNOWN:
+        utilization = _UNKNOWN
     line = Text(f"{gpu.index:>3} {describe_room(gpu):>19}  {describe_mode(gpu):<9} ")
     line.append(_bar(gpu, holdings, largest_mib))
     line.append(f" {utilization:>4}")
+    if freshness == "old":
+        line.append(" (old)")
     for holding, colour in _with_colours(holdings):
-        gib = f"{holding.used_mib / 1024:.0f}/{holding.memory_mib / 1024:.0f}"
-        line.append(f" {holding.name} ({holding.user}) {gib}", colour)
+        used = _UNKNOWN if UNKNOWN in (freshness, holding.freshness) else f"{holding.used_mib / 1024:.0f}"
+        line.append(f" {holding.name} ({holding.user}) {used}/{holding.memory_mib / 1024:.0f}", colour)
+    if freshness != "live":
+        line.stylize("dim")
     line.no_wrap = True
     line.overflow = "ellipsis"
     return line
@@ -102,10 +126,12 @@ def _gpus_view(page: Overview) -> Renderables:
         yield host_heading(host)
         for gpu in host.gpus:
             holdings = [each for each in page.holdings if each.host == host.name and each.gpu == gpu.index]
-            yield _gpu_line(gpu, holdings, page.totals.largest_gpu_mib)
+            yield _gpu_line(gpu, holdings, page.totals.largest_gpu_mib, freshness_of(host, gpu))
         yield from host_problems(host)
         yield from host_notes(page, host)
-    yield Text("# used, = granted, ! outside any slot; bars are to scale; then the SMs, and used/granted GiB", "dim")
+    yield Text(
+        "# used, = granted, ! outside any slot, ? unknown; bars are to scale; then the SMs, and used/granted GiB", "dim"
+    )
 
 
 def _links_view(page: Overview) -> Renderables:

@@ -13,6 +13,7 @@ from gpuslice_placer.views.grants import View
 from gpuslice_placer.views.overview import Query, overview
 from gpuslice_placer.views.plan import plan_in_steps
 from gpuslice_placer.views.queues import queues_in_steps
+from gpuslice_placer.views.warnings import fleet_warnings
 from gpuslice_placer.writer.writer import Writer
 
 
@@ -20,21 +21,27 @@ class FleetApi:
     """Reads the fleet's present state."""
 
     def __init__(self, writer: Writer, changes: ChangeStream, config_problem: Callable[[], str | None]) -> None:
+        self._writer = writer
         self._live = LiveReader(writer)
         self._bookings = BookingApi(writer)
         self._changes = changes
         self._config_problem = config_problem
 
     async def status(self, caller: Caller) -> Parts:
-        """Return every host, every live grant, and every booking that is not over."""
+        """Return every host, every live grant, every booking that is not over, and any warnings."""
 
         async def parts() -> Parts:
             async for part in self._live.snapshot(forecast=True):
                 yield part
             async for part in await self._bookings.list_all(caller, {}):
                 yield part
+            if warnings := await self._warnings():
+                yield {"warnings": warnings}
 
         return parts()
+
+    async def _warnings(self) -> list[View]:
+        return await self._writer.pacer.run(fleet_warnings(self._writer))
 
     async def watch(self, authenticate: Callable[[], Caller], cursor: str) -> AsyncIterator[View]:
         """Yield the changes after `cursor`. A stream can outlive its token, so each change is authenticated anew."""
@@ -56,7 +63,7 @@ class FleetApi:
         page = await self._live.view(partial(overview, query=Query.parse(fields), user=caller.user))
         if "waiting" in page:
             page["waiting"] = await self._live.with_forecast(page["waiting"])
-        return page
+        return page | {"warnings": await self._warnings()}
 
     async def overview_parts(self, caller: Caller, fields: Fields) -> Parts:
         """Return the same page in parts, since 200 hosts are too many to encode at once."""

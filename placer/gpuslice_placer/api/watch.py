@@ -94,7 +94,8 @@ def _log_changes(changes: Changes, host_views: list[View]) -> None:
     """Write a commit's changes to the placer's log."""
     for view in host_views:
         if host := view.get("host"):
-            log.info("host %s is %s%s", host["name"], host["state"], ", cordoned" if host["cordoned"] else "")
+            state = "overdue" if host["freshness"] == "old" else host["state"]
+            log.info("host %s is %s%s", host["name"], state, ", cordoned" if host["cordoned"] else "")
     for name, (old, new) in changes.services.items():
         if new and new.halted and not (old and old.halted):
             log.warning("service %s has halted revision %d: %s", name, new.revision, new.halted)

@@ -16,7 +16,7 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import idle
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE
 from gpuslice_placer.engine.model.records import Grant
-from gpuslice_placer.views import holdings, waste
+from gpuslice_placer.views import freshness, holdings, warnings, waste
 from gpuslice_placer.views.overview import GPU_STATES, gpu_state
 from gpuslice_placer.views.queues import queues_in_steps
 from gpuslice_placer.writer.pacer import Steps
@@ -90,7 +90,9 @@ class Metrics(Collector):
         gauges = []
         for part in (_capacity(engine.state), _grants(engine), _queues(engine), _services(engine.state)):
             gauges += yield from part
-        return gauges
+        raised = {warning["code"] for warning in (yield from warnings.fleet_warnings(self._writer))}
+        values: dict[tuple[str, ...], float] = {(code,): int(code in raised) for code in warnings.CODES}
+        return [*gauges, _gauge("warning", "1 while answers carry this warning", "code", values)]
 
 
 def _gauge(
@@ -120,6 +122,7 @@ def _capacity(state: State) -> Steps[list[GaugeMetricFamily]]:
     hosts: dict[tuple[str, ...], float] = {("up",): 0, ("down",): 0}
     counts = Counter[tuple[str, str]]()  # By model and state.
     mib = dict.fromkeys(("usable", "granted", "outside", "free", "used"), 0)
+    fresh = dict.fromkeys(freshness.FRESHNESSES, 0)
     free_mib = Counter[str]()  # By the GPU's state.
     faulty = 0
     for host in list(state.hosts.values()):
@@ -127,21 +130,26 @@ def _capacity(state: State) -> Steps[list[GaugeMetricFamily]]:
         for gpu in host.gpus:
             condition = gpu_state(gpu)
             counts[gpu.info.model, condition] += 1
+            measured = freshness.of_gpu(gpu)
+            fresh[measured] += 1
             if not host.up:
                 continue
             for kind in ("usable", "granted", "outside", "free"):
                 mib[kind] += getattr(gpu, f"{kind}_mib")
             free_mib[condition] += gpu.free_mib
             if gpu.status:
-                mib["used"] += gpu.status.used_mib or 0
+                mib["used"] += (gpu.status.used_mib or 0) if measured != "unknown" else 0
                 faulty += sum(bool(each.problem) for each in gpu.status.instances)
         yield
+    if counts and not fresh["live"]:
+        del mib["used"]  # A gap in the series is true, where 0 or an old figure would pass for the present.
     noisy = yield from holdings.noisy(state)
     models = {model for model, _ in counts}
     fragmented = free_mib["in_use"] / max(1, free_mib["in_use"] + free_mib["free"])
     return [
         _gauge("hosts", "Known hosts", "state", hosts),
         _gauge("gpus", "GPUs", "model state", {(m, name): counts[m, name] for m in models for name in GPU_STATES}),
+        _gauge("measured_gpus", "GPUs by the age of their figures", "freshness", {(k,): v for k, v in fresh.items()}),
         _gauge("unhealthy_mig_instances", "MIG instances that are out of service", "", {(): faulty}),
         _gauge("gpu_memory_bytes", "GPU memory on hosts that are up", "kind", {(k,): MIB * v for k, v in mib.items()}),
         _gauge("fragmentation_ratio", "The part of the free GPU memory that is on GPUs in use", "", {(): fragmented}),

@@ -10,6 +10,7 @@ from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.handlers import idle
 from gpuslice_placer.engine.model.records import Device, Grant, Reason, Slot, replace
 from gpuslice_placer.engine.model.sweep import SWEEP_HOLD, sweep_key
+from gpuslice_placer.views import freshness
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_shared.base.slot_env import ATTEMPT_VARIABLE, gang_variables, run_variables, slot_variables
 from gpuslice_shared.protocol.messages import Pin, SlurmJob, Use
@@ -211,9 +212,12 @@ def host_view(host: Host) -> View:
         problems.append(_NAME_CONFLICT)
     problems += host.complaints
     slurm_jobs = host.report.slurm_jobs if host.report else ()
+    fresh = freshness.of_host(host)
     return {
         "name": host.name,
         "state": "up" if host.up else "down",
+        "freshness": fresh,
+        "last_heard_at": None if fresh == "live" else host.reported_at,
         "gpus": [_gpu_view(gpu) for gpu in host.gpus],
         "cordoned": host.record.cordoned,
         "note": host.record.note or None,
@@ -247,8 +251,11 @@ def _gpu_view(gpu: Gpu) -> View:
     host = gpu.host
     info = gpu.info
     backed_off = host.backed_off.get(gpu.uuid)
+    fresh = freshness.of_gpu(gpu)
     view = info.model_dump(exclude={"profiles", "may_carve", "may_set_slice_length", "cuda_total_mib"}) | {
         "free_mib": None if info.usable_mib is None else gpu.free_mib,
+        "freshness": fresh,
+        "last_read_at": None if fresh == "live" else freshness.last_read_at(gpu),
         "mode": gpu.mode,
         "pinned": gpu.pin is not None,
         "cordoned": gpu.cordoned,
@@ -262,6 +269,8 @@ def _gpu_view(gpu: Gpu) -> View:
     }
     if status := gpu.status:
         view |= status.model_dump(include={"used_mib", "outside_mib", "utilization", "mig_enabled", "processes"})
+        if fresh == "unknown":
+            view |= {"used_mib": None, "utilization": None}
         view["mig_instances"] = [
             instance.model_dump(include={"uuid", "profile", "start", "memory_mib", "problem", "cap_minors"})
             | {"slices": instance.size, "fixed": instance.origin == "found"}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.model.records import Device
+from gpuslice_placer.views import freshness
 from gpuslice_placer.views.grants import View
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_shared.base.units import format_size
@@ -17,17 +18,20 @@ _SLACK_PERCENT = 10  # Utilisation may exceed the share by this many points befo
 def holdings(state: State, host: Host) -> list[View]:
     """Return a host's holdings, each with a sentence in `noisy` if it takes more than its share."""
     used = Counter[tuple[str | None, str]]()  # MiB, by slot id and GPU.
-    if host.report and host.up:
-        for status in host.report.gpus:
-            for process in status.processes:
-                used[process.slot, status.uuid] += process.memory_mib or 0
+    for gpu in host.gpus:
+        if gpu.status and freshness.of_gpu(gpu) != "unknown":
+            for process in gpu.status.processes:
+                used[process.slot, gpu.uuid] += process.memory_mib or 0
     views = []
     shared: dict[str, list[View]] = {}  # By GPU, the holdings that share its SMs.
     for slot_id, name, user, device, use in _held_devices(state, host):
         instance = device.placement or device.fixed
         view = {"name": name, "user": user, "host": host.name, "gpu": device.index, "isolation": device.isolation}
         view |= {"memory_mib": device.memory_mib, "used_mib": used[slot_id, device.gpu], "share": device.compute}
-        view |= {"utilization": use.utilization if use else None, "noisy": None}
+        held = host.by_uuid.get(device.gpu)
+        is_read = held is not None and not freshness.is_unread(held)
+        view |= {"utilization": use.utilization if use and is_read else None, "noisy": None}
+        view["freshness"] = freshness.of_holding(held, slot_id, used[slot_id, device.gpu]) if held else "unknown"
         if instance:
             view |= {"mig_profile": instance.profile, "mig_start": instance.start, "mig_slices": instance.size}
         if device.isolation in ("timeslice", "mps"):

@@ -12,7 +12,7 @@ from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.queues.booking_windows import Window
-from gpuslice_placer.views import holdings
+from gpuslice_placer.views import freshness, holdings
 from gpuslice_placer.views.booked_gpus import booked_gpus, windows_by_host
 from gpuslice_placer.views.fit import Fit
 from gpuslice_placer.views.grants import View, host_view
@@ -72,17 +72,23 @@ def totals(state: State) -> Steps[View]:
         "largest_gpu_mib": 0,
     }
     gpus = Counter[str]()
-    usable = granted = used = 0
+    fresh = Counter[str]()
+    usable = granted = used = measured = 0
     for host in hosts:
         view["largest_gpu_mib"] = max([view["largest_gpu_mib"], *(gpu.usable_mib for gpu in host.gpus)])
         gpus.update(map(gpu_state, host.gpus))
+        for gpu in host.gpus:
+            fresh[age := freshness.of_gpu(gpu)] += 1
+            if age != "unknown" and gpu.status and gpu.status.used_mib is not None:
+                used += gpu.status.used_mib
+                measured += gpu.usable_mib
         if host.up:
             slurm_jobs = host.report.slurm_jobs if host.report else ()
             usable += sum(gpu.usable_mib for gpu in host.gpus)
             granted += sum(gpu.granted_mib for gpu in host.gpus)
             granted += sum(device.memory_mib for job in slurm_jobs for device in job.devices)
-            used += sum(gpu.status.used_mib or 0 for gpu in host.gpus if gpu.status)
         yield
+    view |= {"freshness": fresh, "measured_mib": measured}
     return view | {"gpus": gpus, "usable_mib": usable, "granted_mib": granted, "used_mib": used}
 
 
@@ -165,6 +171,8 @@ def _host_words(state: State, host: Host, windows: list[Window]) -> Iterable[str
     """Yield the texts by which a filter finds a host, including those of the work on it."""
     yield host.name
     yield "up" if host.up else "down"
+    if freshness.of_host(host) == "old":
+        yield "silent"
     if host.record.cordoned or host.record.cordoned_gpus:
         yield from ("cordoned", host.record.note, *host.record.cordoned_gpus.values())
     for window in windows:

@@ -59,6 +59,11 @@ class WallClock:
         """Whether no broker is connected, or none has answered lately."""
         return not self._connected or self.now() - self._broker_heard_at > _MAX_GAP_S
 
+    @property
+    def cut_off_for(self) -> float:
+        """The seconds since a broker last answered, or since the placer first tried to reach one."""
+        return max(0.0, self.now() - self._broker_heard_at)
+
     def broker_heard(self) -> None:
         """Note that a broker has just answered."""
         self._broker_heard_at = self._count_outage()

@@ -551,6 +551,8 @@ class Grant(_message.Message):
     RETRYING_FIELD_NUMBER: _builtins.int
     DEPENDENCIES_FIELD_NUMBER: _builtins.int
     NEVER_ADMITTED_FIELD_NUMBER: _builtins.int
+    FRESHNESS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """It is empty in a dry run."""
     name: _builtins.str
@@ -591,6 +593,8 @@ class Grant(_message.Message):
     """Its last attempt has gone wrong, and the next has yet to start."""
     never_admitted: _builtins.str
     """From Get and Explain, for its submitter: that its queue's present settings could never admit it, and what would work."""
+    freshness: _builtins.str
+    """From Get and Explain: that of the least fresh GPU that it holds."""
     @_builtins.property
     def reason(self) -> Global___Reason: ...
     @_builtins.property
@@ -614,6 +618,10 @@ class Grant(_message.Message):
     @_builtins.property
     def dependencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Dependency]:
         """Its request's `after` and `after_any`, bound to ids."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reason]:
+        """From Get and Explain: those of a `Snapshot` that bear on this grant."""
 
     def __init__(
         self,
@@ -652,10 +660,12 @@ class Grant(_message.Message):
         retrying: _builtins.bool = ...,
         dependencies: _abc.Iterable[Global___Dependency] | None = ...,
         never_admitted: _builtins.str | None = ...,
+        freshness: _builtins.str | None = ...,
+        warnings: _abc.Iterable[Global___Reason] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_never_admitted", b"_never_admitted", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "never_admitted", b"never_admitted", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_freshness", b"_freshness", "_grace_seconds", b"_grace_seconds", "_never_admitted", b"_never_admitted", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "checkpointed_at", b"checkpointed_at", "deadline", b"deadline", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "freshness", b"freshness", "grace_seconds", b"grace_seconds", "never_admitted", b"never_admitted", "place_in_line", b"place_in_line", "reason", b"reason", "request", b"request", "result", b"result", "service", b"service", "started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_grace_seconds", b"_grace_seconds", "_never_admitted", b"_never_admitted", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "dependencies", b"dependencies", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "never_admitted", b"never_admitted", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at", "_deadline", b"_deadline", "_earliest", b"_earliest", "_ended_at", b"_ended_at", "_exit_code", b"_exit_code", "_expected_start", b"_expected_start", "_freshness", b"_freshness", "_grace_seconds", b"_grace_seconds", "_never_admitted", b"_never_admitted", "_place_in_line", b"_place_in_line", "_reason", b"_reason", "_result", b"_result", "_service", b"_service", "_started_at", b"_started_at", "_time_limit_seconds", b"_time_limit_seconds", "_ttl_seconds", b"_ttl_seconds", "_use", b"_use", "attempts", b"attempts", "checkpointed_at", b"checkpointed_at", "created_at", b"created_at", "deadline", b"deadline", "dependencies", b"dependencies", "earliest", b"earliest", "ended_at", b"ended_at", "exit_code", b"exit_code", "expected_start", b"expected_start", "freshness", b"freshness", "grace_seconds", b"grace_seconds", "id", b"id", "name", b"name", "never_admitted", b"never_admitted", "notices", b"notices", "place_in_line", b"place_in_line", "preemptible", b"preemptible", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "reason", b"reason", "request", b"request", "requeue", b"requeue", "result", b"result", "retries", b"retries", "retrying", b"retrying", "service", b"service", "slots", b"slots", "started_at", b"started_at", "state", b"state", "tags", b"tags", "time_limit_seconds", b"time_limit_seconds", "ttl_seconds", b"ttl_seconds", "use", b"use", "user", b"user", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpointed_at: _TypeAlias = _typing.Literal["checkpointed_at"]  # noqa: Y015
     _WhichOneofArgType__checkpointed_at: _TypeAlias = _typing.Literal["_checkpointed_at", b"_checkpointed_at"]  # noqa: Y015
@@ -669,6 +679,8 @@ class Grant(_message.Message):
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     _WhichOneofReturnType__expected_start: _TypeAlias = _typing.Literal["expected_start"]  # noqa: Y015
     _WhichOneofArgType__expected_start: _TypeAlias = _typing.Literal["_expected_start", b"_expected_start"]  # noqa: Y015
+    _WhichOneofReturnType__freshness: _TypeAlias = _typing.Literal["freshness"]  # noqa: Y015
+    _WhichOneofArgType__freshness: _TypeAlias = _typing.Literal["_freshness", b"_freshness"]  # noqa: Y015
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
     _WhichOneofReturnType__never_admitted: _TypeAlias = _typing.Literal["never_admitted"]  # noqa: Y015
@@ -701,6 +713,8 @@ class Grant(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_start) -> _WhichOneofReturnType__expected_start | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__freshness) -> _WhichOneofReturnType__freshness | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_seconds) -> _WhichOneofReturnType__grace_seconds | None: ...
     @_typing.overload
@@ -1045,6 +1059,8 @@ class Host(_message.Message):
     SLURM_NODE_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     DRAIN_BY_FIELD_NUMBER: _builtins.int
+    FRESHNESS_FIELD_NUMBER: _builtins.int
+    LAST_HEARD_AT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """One of up or down."""
@@ -1062,6 +1078,10 @@ class Host(_message.Message):
     """The admin's words on why it is cordoned."""
     drain_by: _builtins.float
     """When its drain will be forced, in seconds since 1970."""
+    freshness: _builtins.str
+    """How far its figures hold: live, old while its report is overdue or the broker is silent, or unknown while it is down."""
+    last_heard_at: _builtins.float
+    """Given unless it is live, or has not reported since the placer started."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     @_builtins.property
@@ -1095,10 +1115,12 @@ class Host(_message.Message):
         slurm_node: _builtins.str | None = ...,
         note: _builtins.str | None = ...,
         drain_by: _builtins.float | None = ...,
+        freshness: _builtins.str | None = ...,
+        last_heard_at: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_drain_by", b"_drain_by", "_driver_version", b"_driver_version", "_note", b"_note", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "drain_by", b"drain_by", "driver_version", b"driver_version", "note", b"note", "slurm_node", b"slurm_node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_drain_by", b"_drain_by", "_driver_version", b"_driver_version", "_freshness", b"_freshness", "_last_heard_at", b"_last_heard_at", "_note", b"_note", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "drain_by", b"drain_by", "driver_version", b"driver_version", "freshness", b"freshness", "last_heard_at", b"last_heard_at", "note", b"note", "slurm_node", b"slurm_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_drain_by", b"_drain_by", "_driver_version", b"_driver_version", "_note", b"_note", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "cached_models", b"cached_models", "cordoned", b"cordoned", "cpus", b"cpus", "drain_by", b"drain_by", "driver_version", b"driver_version", "free_cpus", b"free_cpus", "free_memory_mib", b"free_memory_mib", "gpus", b"gpus", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "note", b"note", "problems", b"problems", "simulated", b"simulated", "slurm_jobs", b"slurm_jobs", "slurm_node", b"slurm_node", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version", "_drain_by", b"_drain_by", "_driver_version", b"_driver_version", "_freshness", b"_freshness", "_last_heard_at", b"_last_heard_at", "_note", b"_note", "_slurm_node", b"_slurm_node", "agent_version", b"agent_version", "cached_models", b"cached_models", "cordoned", b"cordoned", "cpus", b"cpus", "drain_by", b"drain_by", "driver_version", b"driver_version", "free_cpus", b"free_cpus", "free_memory_mib", b"free_memory_mib", "freshness", b"freshness", "gpus", b"gpus", "labels", b"labels", "last_heard_at", b"last_heard_at", "memory_mib", b"memory_mib", "name", b"name", "note", b"note", "problems", b"problems", "simulated", b"simulated", "slurm_jobs", b"slurm_jobs", "slurm_node", b"slurm_node", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__agent_version: _TypeAlias = _typing.Literal["agent_version"]  # noqa: Y015
     _WhichOneofArgType__agent_version: _TypeAlias = _typing.Literal["_agent_version", b"_agent_version"]  # noqa: Y015
@@ -1106,6 +1128,10 @@ class Host(_message.Message):
     _WhichOneofArgType__drain_by: _TypeAlias = _typing.Literal["_drain_by", b"_drain_by"]  # noqa: Y015
     _WhichOneofReturnType__driver_version: _TypeAlias = _typing.Literal["driver_version"]  # noqa: Y015
     _WhichOneofArgType__driver_version: _TypeAlias = _typing.Literal["_driver_version", b"_driver_version"]  # noqa: Y015
+    _WhichOneofReturnType__freshness: _TypeAlias = _typing.Literal["freshness"]  # noqa: Y015
+    _WhichOneofArgType__freshness: _TypeAlias = _typing.Literal["_freshness", b"_freshness"]  # noqa: Y015
+    _WhichOneofReturnType__last_heard_at: _TypeAlias = _typing.Literal["last_heard_at"]  # noqa: Y015
+    _WhichOneofArgType__last_heard_at: _TypeAlias = _typing.Literal["_last_heard_at", b"_last_heard_at"]  # noqa: Y015
     _WhichOneofReturnType__note: _TypeAlias = _typing.Literal["note"]  # noqa: Y015
     _WhichOneofArgType__note: _TypeAlias = _typing.Literal["_note", b"_note"]  # noqa: Y015
     _WhichOneofReturnType__slurm_node: _TypeAlias = _typing.Literal["slurm_node"]  # noqa: Y015
@@ -1116,6 +1142,10 @@ class Host(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drain_by) -> _WhichOneofReturnType__drain_by | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__driver_version) -> _WhichOneofReturnType__driver_version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__freshness) -> _WhichOneofReturnType__freshness | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_heard_at) -> _WhichOneofReturnType__last_heard_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__note) -> _WhichOneofReturnType__note | None: ...
     @_typing.overload
@@ -1226,6 +1256,8 @@ class Gpu(_message.Message):
     PCI_SUBSYSTEM_ID_FIELD_NUMBER: _builtins.int
     CORDONED_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    FRESHNESS_FIELD_NUMBER: _builtins.int
+    LAST_READ_AT_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     uuid: _builtins.str
     usable_mib: _builtins.int
@@ -1261,6 +1293,10 @@ class Gpu(_message.Message):
     """This GPU takes no new work, whether or not its host is cordoned."""
     note: _builtins.str
     """The admin's words on why it is cordoned."""
+    freshness: _builtins.str
+    """As for its host, but also unknown while the driver gives no figures. Its processes are then those last seen."""
+    last_read_at: _builtins.float
+    """Given unless it is live, if it is known."""
     @_builtins.property
     def modes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The modes that its agent can and may put it in."""
@@ -1310,10 +1346,12 @@ class Gpu(_message.Message):
         pci_subsystem_id: _builtins.str | None = ...,
         cordoned: _builtins.bool = ...,
         note: _builtins.str | None = ...,
+        freshness: _builtins.str | None = ...,
+        last_read_at: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_note", b"_note", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "clique", b"clique", "compute_capability", b"compute_capability", "free_mib", b"free_mib", "loan", b"loan", "mig_enabled", b"mig_enabled", "minor", b"minor", "mode", b"mode", "note", b"note", "numa", b"numa", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "problem", b"problem", "slice_length", b"slice_length", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_freshness", b"_freshness", "_last_read_at", b"_last_read_at", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_note", b"_note", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "clique", b"clique", "compute_capability", b"compute_capability", "free_mib", b"free_mib", "freshness", b"freshness", "last_read_at", b"last_read_at", "loan", b"loan", "mig_enabled", b"mig_enabled", "minor", b"minor", "mode", b"mode", "note", b"note", "numa", b"numa", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "problem", b"problem", "slice_length", b"slice_length", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_note", b"_note", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "allocator", b"allocator", "clique", b"clique", "compute_capability", b"compute_capability", "cordoned", b"cordoned", "free_mib", b"free_mib", "index", b"index", "links", b"links", "loan", b"loan", "may_reset", b"may_reset", "mig_enabled", b"mig_enabled", "mig_instances", b"mig_instances", "mig_profiles", b"mig_profiles", "minor", b"minor", "mode", b"mode", "model", b"model", "modes", b"modes", "note", b"note", "numa", b"numa", "outside_mib", b"outside_mib", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "pinned", b"pinned", "problem", b"problem", "processes", b"processes", "slice_length", b"slice_length", "unified_memory", b"unified_memory", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clique", b"_clique", "_compute_capability", b"_compute_capability", "_free_mib", b"_free_mib", "_freshness", b"_freshness", "_last_read_at", b"_last_read_at", "_loan", b"_loan", "_mig_enabled", b"_mig_enabled", "_minor", b"_minor", "_mode", b"_mode", "_note", b"_note", "_numa", b"_numa", "_pci_id", b"_pci_id", "_pci_subsystem_id", b"_pci_subsystem_id", "_problem", b"_problem", "_slice_length", b"_slice_length", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "allocator", b"allocator", "clique", b"clique", "compute_capability", b"compute_capability", "cordoned", b"cordoned", "free_mib", b"free_mib", "freshness", b"freshness", "index", b"index", "last_read_at", b"last_read_at", "links", b"links", "loan", b"loan", "may_reset", b"may_reset", "mig_enabled", b"mig_enabled", "mig_instances", b"mig_instances", "mig_profiles", b"mig_profiles", "minor", b"minor", "mode", b"mode", "model", b"model", "modes", b"modes", "note", b"note", "numa", b"numa", "outside_mib", b"outside_mib", "pci_id", b"pci_id", "pci_subsystem_id", b"pci_subsystem_id", "pinned", b"pinned", "problem", b"problem", "processes", b"processes", "slice_length", b"slice_length", "unified_memory", b"unified_memory", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__clique: _TypeAlias = _typing.Literal["clique"]  # noqa: Y015
     _WhichOneofArgType__clique: _TypeAlias = _typing.Literal["_clique", b"_clique"]  # noqa: Y015
@@ -1321,6 +1359,10 @@ class Gpu(_message.Message):
     _WhichOneofArgType__compute_capability: _TypeAlias = _typing.Literal["_compute_capability", b"_compute_capability"]  # noqa: Y015
     _WhichOneofReturnType__free_mib: _TypeAlias = _typing.Literal["free_mib"]  # noqa: Y015
     _WhichOneofArgType__free_mib: _TypeAlias = _typing.Literal["_free_mib", b"_free_mib"]  # noqa: Y015
+    _WhichOneofReturnType__freshness: _TypeAlias = _typing.Literal["freshness"]  # noqa: Y015
+    _WhichOneofArgType__freshness: _TypeAlias = _typing.Literal["_freshness", b"_freshness"]  # noqa: Y015
+    _WhichOneofReturnType__last_read_at: _TypeAlias = _typing.Literal["last_read_at"]  # noqa: Y015
+    _WhichOneofArgType__last_read_at: _TypeAlias = _typing.Literal["_last_read_at", b"_last_read_at"]  # noqa: Y015
     _WhichOneofReturnType__loan: _TypeAlias = _typing.Literal["loan"]  # noqa: Y015
     _WhichOneofArgType__loan: _TypeAlias = _typing.Literal["_loan", b"_loan"]  # noqa: Y015
     _WhichOneofReturnType__mig_enabled: _TypeAlias = _typing.Literal["mig_enabled"]  # noqa: Y015
@@ -1353,6 +1395,10 @@ class Gpu(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compute_capability) -> _WhichOneofReturnType__compute_capability | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__free_mib) -> _WhichOneofReturnType__free_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__freshness) -> _WhichOneofReturnType__freshness | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_read_at) -> _WhichOneofReturnType__last_read_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loan) -> _WhichOneofReturnType__loan | None: ...
     @_typing.overload
@@ -2560,6 +2606,7 @@ class Snapshot(_message.Message):
     HOSTS_FIELD_NUMBER: _builtins.int
     GRANTS_FIELD_NUMBER: _builtins.int
     BOOKINGS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Host]: ...
     @_builtins.property
@@ -2568,16 +2615,23 @@ class Snapshot(_message.Message):
     def bookings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Booking]:
         """Those that are not over. Only Status fills this."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reason]:
+        """Why figures are old or unknown, or nothing can start. Only Status fills this. The codes are broker_silent,
+        database_unwritable, hosts_overdue, hosts_unheard, hosts_down and gpus_unread.
+        """
+
     def __init__(
         self,
         *,
         hosts: _abc.Iterable[Global___Host] | None = ...,
         grants: _abc.Iterable[Global___Grant] | None = ...,
         bookings: _abc.Iterable[Global___Booking] | None = ...,
+        warnings: _abc.Iterable[Global___Reason] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bookings", b"bookings", "grants", b"grants", "hosts", b"hosts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bookings", b"bookings", "grants", b"grants", "hosts", b"hosts", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2694,6 +2748,7 @@ class CapacityResponse(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     slots: _builtins.int
     """This is fewer than the hosts have room for if the queue allows no more."""
     @_builtins.property
@@ -2702,16 +2757,21 @@ class CapacityResponse(_message.Message):
     def reason(self) -> Global___Reason:
         """Why not, if none fits."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reason]:
+        """As in a `Snapshot`."""
+
     def __init__(
         self,
         *,
         slots: _builtins.int = ...,
         hosts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         reason: Global___Reason | None = ...,
+        warnings: _abc.Iterable[Global___Reason] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reason", b"_reason", "reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reason", b"_reason", "hosts", b"hosts", "reason", b"reason", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reason", b"_reason", "hosts", b"hosts", "reason", b"reason", "slots", b"slots", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
     _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
@@ -5663,6 +5723,7 @@ class Holding(_message.Message):
     MIG_PROFILE_FIELD_NUMBER: _builtins.int
     MIG_START_FIELD_NUMBER: _builtins.int
     MIG_SLICES_FIELD_NUMBER: _builtins.int
+    FRESHNESS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     user: _builtins.str
     host: _builtins.str
@@ -5679,6 +5740,8 @@ class Holding(_message.Message):
     mig_profile: _builtins.str
     mig_start: _builtins.int
     mig_slices: _builtins.int
+    freshness: _builtins.str
+    """One of live, old or unknown. If it is unknown, `used_mib` is 0 and means nothing."""
     def __init__(
         self,
         *,
@@ -5695,11 +5758,14 @@ class Holding(_message.Message):
         mig_profile: _builtins.str | None = ...,
         mig_start: _builtins.int | None = ...,
         mig_slices: _builtins.int | None = ...,
+        freshness: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "noisy", b"noisy", "share", b"share", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_freshness", b"_freshness", "_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "freshness", b"freshness", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "noisy", b"noisy", "share", b"share", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "gpu", b"gpu", "host", b"host", "isolation", b"isolation", "memory_mib", b"memory_mib", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "name", b"name", "noisy", b"noisy", "share", b"share", "used_mib", b"used_mib", "user", b"user", "utilization", b"utilization"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_freshness", b"_freshness", "_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "freshness", b"freshness", "gpu", b"gpu", "host", b"host", "isolation", b"isolation", "memory_mib", b"memory_mib", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "name", b"name", "noisy", b"noisy", "share", b"share", "used_mib", b"used_mib", "user", b"user", "utilization", b"utilization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__freshness: _TypeAlias = _typing.Literal["freshness"]  # noqa: Y015
+    _WhichOneofArgType__freshness: _TypeAlias = _typing.Literal["_freshness", b"_freshness"]  # noqa: Y015
     _WhichOneofReturnType__mig_profile: _TypeAlias = _typing.Literal["mig_profile"]  # noqa: Y015
     _WhichOneofArgType__mig_profile: _TypeAlias = _typing.Literal["_mig_profile", b"_mig_profile"]  # noqa: Y015
     _WhichOneofReturnType__mig_slices: _TypeAlias = _typing.Literal["mig_slices"]  # noqa: Y015
@@ -5712,6 +5778,8 @@ class Holding(_message.Message):
     _WhichOneofArgType__share: _TypeAlias = _typing.Literal["_share", b"_share"]  # noqa: Y015
     _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
     _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__freshness) -> _WhichOneofReturnType__freshness | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mig_profile) -> _WhichOneofReturnType__mig_profile | None: ...
     @_typing.overload
@@ -5801,6 +5869,7 @@ class Overview(_message.Message):
     BOOKED_FIELD_NUMBER: _builtins.int
     FITTING_FIELD_NUMBER: _builtins.int
     WAITING_SWEEPS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     at: _builtins.float
     matching: _builtins.int
     """The number of matching items on all pages."""
@@ -5839,6 +5908,10 @@ class Overview(_message.Message):
     def waiting_sweeps(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingSweep]:
         """The sweeps that `fold_sweeps` has folded."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reason]:
+        """As in a `Snapshot`."""
+
     def __init__(
         self,
         *,
@@ -5856,10 +5929,11 @@ class Overview(_message.Message):
         booked: _abc.Iterable[Global___BookedGpus] | None = ...,
         fitting: _abc.Iterable[Global___PlanHost] | None = ...,
         waiting_sweeps: _abc.Iterable[Global___WaitingSweep] | None = ...,
+        warnings: _abc.Iterable[Global___Reason] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "plan", b"plan", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "at", b"at", "booked", b"booked", "fitting", b"fitting", "holders", b"holders", "holdings", b"holdings", "hosts", b"hosts", "matching", b"matching", "offset", b"offset", "plan", b"plan", "queues", b"queues", "services", b"services", "totals", b"totals", "waiting", b"waiting", "waiting_sweeps", b"waiting_sweeps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "at", b"at", "booked", b"booked", "fitting", b"fitting", "holders", b"holders", "holdings", b"holdings", "hosts", b"hosts", "matching", b"matching", "offset", b"offset", "plan", b"plan", "queues", b"queues", "services", b"services", "totals", b"totals", "waiting", b"waiting", "waiting_sweeps", b"waiting_sweeps", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__plan: _TypeAlias = _typing.Literal["plan"]  # noqa: Y015
     _WhichOneofArgType__plan: _TypeAlias = _typing.Literal["_plan", b"_plan"]  # noqa: Y015
@@ -6040,6 +6114,26 @@ class Totals(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FreshnessEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HOSTS_FIELD_NUMBER: _builtins.int
     HOSTS_DOWN_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
@@ -6050,6 +6144,8 @@ class Totals(_message.Message):
     GRANTS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     LARGEST_GPU_MIB_FIELD_NUMBER: _builtins.int
+    FRESHNESS_FIELD_NUMBER: _builtins.int
+    MEASURED_MIB_FIELD_NUMBER: _builtins.int
     hosts: _builtins.int
     hosts_down: _builtins.int
     simulated: _builtins.bool
@@ -6062,9 +6158,15 @@ class Totals(_message.Message):
     waiting: _builtins.int
     largest_gpu_mib: _builtins.int
     """The usable memory of the largest GPU, to which all are drawn to scale."""
+    measured_mib: _builtins.int
+    """The usable memory of the GPUs that `used_mib` covers. With 0, the use is unknown."""
     @_builtins.property
     def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The count for each state: free, in_use, unhealthy, closed or slurm."""
+
+    @_builtins.property
+    def freshness(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The count of GPUs whose figures are live, old or unknown."""
 
     def __init__(
         self,
@@ -6079,11 +6181,15 @@ class Totals(_message.Message):
         grants: _builtins.int = ...,
         waiting: _builtins.int = ...,
         largest_gpu_mib: _builtins.int = ...,
+        freshness: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        measured_mib: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_measured_mib", b"_measured_mib", "measured_mib", b"measured_mib"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "granted_mib", b"granted_mib", "grants", b"grants", "hosts", b"hosts", "hosts_down", b"hosts_down", "largest_gpu_mib", b"largest_gpu_mib", "simulated", b"simulated", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_measured_mib", b"_measured_mib", "freshness", b"freshness", "gpus", b"gpus", "granted_mib", b"granted_mib", "grants", b"grants", "hosts", b"hosts", "hosts_down", b"hosts_down", "largest_gpu_mib", b"largest_gpu_mib", "measured_mib", b"measured_mib", "simulated", b"simulated", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__measured_mib: _TypeAlias = _typing.Literal["measured_mib"]  # noqa: Y015
+    _WhichOneofArgType__measured_mib: _TypeAlias = _typing.Literal["_measured_mib", b"_measured_mib"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__measured_mib) -> _WhichOneofReturnType__measured_mib | None: ...
 
 Global___Totals: _TypeAlias = Totals  # noqa: Y015

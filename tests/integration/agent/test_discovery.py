@@ -20,7 +20,7 @@ async def test_what_the_driver_tells_is_what_the_fleet_file_says(rig, card, topo
     spec = {"gpu": card, "gpus": None, "topology": topology, "cpus": 12.5, "memory": "1TiB", "clique": "nvl72"}
     await rig.build(**spec).start(labels={"rack": "r1"})
     expected = inventory("h", HostSpec.parse({"name": "h", "labels": {"rack": "r1"}, "driver": rig.release, **spec}))
-    ignored = {"id", "driver_version"}
+    ignored = {"id", "driver_version", "grace"}  # The grace is a setting of the agent.
     assert rig.inventory.model_dump(exclude=ignored) == expected.model_dump(exclude=ignored)
 
 
