@@ -1,0 +1,113 @@
+// The view of each host's GPUs, with what is granted on them and what is really used.
+import { HostHeading } from "../components/host_heading.js";
+import { Problems } from "../components/states.js";
+import { Bar, Legend, Slice } from "../draw.js";
+import { figure, size } from "../format.js";
+import { addStyles, html, useState } from "../ui.js";
+
+addStyles(import.meta.url);
+
+const LEGEND = [
+  { text: "granted" },
+  { text: "really used", filled: 1 },
+  { text: "outside any slot", kind: "outside" },
+  { text: "idle MIG instance", kind: "standing" },
+  { text: "noisy neighbour", kind: "noisy" },
+];
+
+const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+
+// Identifies a holding from one refresh to the next, so that the focus stays on it.
+const keyOf = (held) => JSON.stringify([held.gpu, held.user, held.name, held.migStart]);
+
+function describe(held) {
+  const busy = held.utilization == null ? "" : `, ${held.utilization}% of the SMs`;
+  const use = `uses ${size(held.usedMib)} of ${size(held.memoryMib)}${busy}`;
+  return `${held.name} of ${held.user}, ${held.migProfile ?? held.isolation}: ${use}. ${held.noisy ?? ""}`;
+}
+
+// A MIG instance lies at its own slices. Other holdings, and memory that no slot covers, are stacked from the left.
+function GpuBar({ gpu, holdings, onFocusHolding }) {
+  const migSlices = Math.max(0, ...gpu.migProfiles.map((profile) => profile.slices));
+  const usableMib = gpu.usableMib || sum(gpu.migInstances.map((instance) => instance.memoryMib)) || 1;
+  const idleInstances = gpu.migInstances
+    .filter((instance) => migSlices && instance.slices && !holdings.some((held) => held.migStart === instance.start))
+    .map((instance) => html`
+      <${Slice} key=${instance.start} kind="standing" label=${instance.profile} words="An idle ${instance.profile}"
+        start=${instance.start / migSlices} length=${instance.slices / migSlices} />`);
+
+  let stacked = 0;
+  const granted = holdings.map((held) => {
+    const isInstance = migSlices && held.migSlices;
+    const start = isInstance ? held.migStart / migSlices : stacked;
+    const length = isInstance ? held.migSlices / migSlices : held.memoryMib / usableMib;
+    stacked += length;
+    return html`
+      <${Slice} key=${keyOf(held)} kind=${held.noisy && "noisy"} label=${held.name} words=${describe(held)}
+        start=${start} length=${length} filled=${held.usedMib / (held.memoryMib || 1)} tabindex="0"
+        onFocus=${() => onFocusHolding(keyOf(held))} onBlur=${() => onFocusHolding(null)}>
+        <small> ${held.user}</small>
+      <//>`;
+  });
+
+  const outside = gpu.outsideMib > 0 && !gpu.migEnabled && html`
+    <${Slice} kind="outside" words="${size(gpu.outsideMib)} outside any slot" start=${stacked}
+      length=${gpu.outsideMib / usableMib} />`;
+  return html`<${Bar}>${idleInstances}${granted}${outside}<//>`;
+}
+
+function modeOf(gpu) {
+  if (gpu.loan) return "lent";
+  return gpu.allocator === "slurm" ? "Slurm" : (gpu.mode ?? "idle");
+}
+
+// Returns the text beside a GPU's bar: its mode, its used and granted memory, and how busy its SMs are.
+function summary(gpu, holdings) {
+  const grantedMib = sum(holdings.map((held) => held.memoryMib));
+  if (!grantedMib && !gpu.usedMib) return modeOf(gpu);
+  const memory = `${figure((gpu.usedMib ?? 0) / 1024, 0)}/${figure(grantedMib / 1024, 0)} GiB`;
+  return [modeOf(gpu), memory, gpu.utilization != null && `${gpu.utilization}%`].filter(Boolean).join(" · ");
+}
+
+function GpuRow({ gpu, holdings, onFocusHolding }) {
+  return html`
+    <div class="gpu">
+      <span class="faint">${gpu.index}</span>
+      <${GpuBar} gpu=${gpu} holdings=${holdings} onFocusHolding=${onFocusHolding} />
+      <span class="faint summary">${summary(gpu, holdings)}</span>
+    </div>`;
+}
+
+function problemsOf(host, holdings) {
+  const ofGpus = host.gpus.flatMap((gpu) => {
+    const cordon = gpu.cordoned && (gpu.note ? `cordoned (${gpu.note})` : "cordoned");
+    const texts = [cordon, gpu.problem, ...gpu.migInstances.map((instance) => instance.problem)];
+    return texts.filter(Boolean).map((text) => `GPU ${gpu.index}: ${text}`);
+  });
+  const noisy = holdings.filter((held) => held.noisy).map((held) => `GPU ${held.gpu}, ${held.name}: ${held.noisy}`);
+  return [...host.problems, ...ofGpus, ...noisy];
+}
+
+// One host with a bar for each GPU. The holding that has the focus is described below them.
+export function HostPanel({ host, holdings }) {
+  const [focusedKey, setFocusedKey] = useState(null);
+  const focused = holdings.find((held) => keyOf(held) === focusedKey);
+  return html`
+    <section class="panel host">
+      <${HostHeading} host=${host} />
+      ${host.gpus.map((gpu) => html`
+        <${GpuRow} key=${gpu.index} gpu=${gpu} holdings=${holdings.filter((held) => held.gpu === gpu.index)}
+          onFocusHolding=${setFocusedKey} />`)}
+      <${Problems} texts=${problemsOf(host, holdings)} />
+      <p class="faint note detail">${focused && describe(focused)}</p>
+    </section>`;
+}
+
+export function Gpus({ page }) {
+  const holdingsOn = (host) => page.holdings.filter((held) => held.host === host.name);
+  return html`
+    <div class="panels">
+      ${page.hosts.map((host) => html`<${HostPanel} key=${host.name} host=${host} holdings=${holdingsOn(host)} />`)}
+    </div>
+    <${Legend} entries=${LEGEND}>Beside each bar: used/granted memory, and how busy the SMs are.<//>`;
+}
