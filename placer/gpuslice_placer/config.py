@@ -85,8 +85,6 @@ class PlacerConfig(SiteConfig):
 
     def warnings(self) -> Iterator[str]:
         """Yield a sentence for each setting that is valid but probably a mistake."""
-        if self.http_api and not self.dashboard:
-            yield "http_api has no effect without `dashboard`, the address at which it is served"
         for permits in filter(None, (self.local_users, *self.tokens)):
             for name in permits.queues:
                 try:

@@ -129,6 +129,7 @@ class ControlHost:
             "broker": self._broker_settings("placer.pem"),
             "tokens": [*(before.get("tokens") or ()), admin],
             "local_users": before.get("local_users") or {},
+            "http_api": before.get("http_api", True),
         }
         for earlier in filter(Path.exists, (path, self.folder / "client.yaml", self.folder / ADMIN_FILE)):
             files[f"{earlier.name}.before-init"] = etc_files.with_settings(earlier, {})

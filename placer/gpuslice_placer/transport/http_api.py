@@ -7,7 +7,7 @@ import asyncio
 import io
 import json
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NoReturn
 from urllib.parse import quote
 
@@ -20,7 +20,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
 from gpuslice_placer.api.tokens import Tokens
-from gpuslice_placer.transport import http_json, http_server
+from gpuslice_placer.transport import http_json, http_server, openapi
 from gpuslice_placer.transport.grpc_auth import Metadata, admit
 from gpuslice_placer.transport.grpc_service import PlacerService
 from gpuslice_placer.transport.http_errors import Failure
@@ -67,6 +67,7 @@ class HttpApi:
 
         `public` is the setting `http_api`. Without it only the page is served, and only with the calls that read.
         """
+        yield web.get("/openapi.json", _describe_api if public else _refuse_api)
         for method in _SERVICE.methods:
             call = partial(self._call, method)
             only_reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
@@ -165,6 +166,16 @@ async def _write(request: web.Request, response: web.StreamResponse, text: str) 
         if request.transport:
             request.transport.abort()
         raise asyncio.CancelledError from None
+
+
+@cache
+def _openapi_text() -> str:
+    return json.dumps(openapi.document(_SERVICE))
+
+
+async def _describe_api(_: web.Request) -> web.Response:
+    """Return the OpenAPI document. It holds no data, so it needs no token."""
+    return web.json_response(text=_openapi_text())
 
 
 async def _refuse_api(_: web.Request) -> NoReturn:
