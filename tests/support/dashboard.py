@@ -21,9 +21,9 @@ _OVERFLOWING = """() => [...document.querySelectorAll("body *:not(.scrolls *, .b
 
 
 def open_view(page, cluster, view, token=None, **fields):
-    """Open a view, signed in as the admin or with `token`, and wait for its data. `fields` go into the address."""
-    base, _, admin_token = dashboard_address(cluster.folder).partition("#token=")
-    page.goto(f"{base}#{urlencode({'view': view, **fields, 'token': token or admin_token})}")
+    """Open a view, signed in as a viewer or with `token`, and wait for its data. `fields` go into the address."""
+    base, _, viewer_token = dashboard_address(cluster.folder).partition("#token=")
+    page.goto(f"{base}#{urlencode({'view': view, **fields, 'token': token or viewer_token})}")
     expect(page.locator(f"#view[data-view={view}]")).to_be_attached()
     expect(page.locator("[aria-busy=true]")).to_have_count(0)
 

@@ -3,8 +3,12 @@ import { addStyles, classes, html } from "./ui.js";
 
 addStyles(import.meta.url);
 
+// A slice with no label has the hue of the samples in draw.css.
+const LEGEND_HUE = 250;
+
 // Returns the hue that a name always has. Those around red are left out, since red is for trouble.
 export function hue(name) {
+  if (!name) return LEGEND_HUE;
   return 90 + ([...name].reduce((sum, each) => (sum * 31 + each.codePointAt(0)) % 9973, 7) % 230);
 }
 
