@@ -53,6 +53,8 @@ class Caller(NamedTuple):
     via: str  # For the audit log: the token or host that identified the caller, and the address.
     host: str | None = None  # The host whose agent vouches for the caller. None for a caller with a token.
     groups: frozenset[str] | None = frozenset()  # The token's or the voucher's. None if the voucher does not tell.
+    credential: str = ""  # The hash of the caller's token, or of the key with which their voucher is signed.
+    in_session: bool = False  # Whether the call came with a session of the dashboard, instead of that credential.
 
     def audit_record(self, at: float, action: str, target: str, detail: str = "") -> AuditRecord:
         return AuditRecord(at, self.user, self.via, action, target, detail)
@@ -60,6 +62,11 @@ class Caller(NamedTuple):
     def require_admin(self) -> None:
         if self.role != "admin":
             raise Denied(f"only an admin may do this, and {self._who}")
+
+    def require_no_session(self, action: str) -> None:
+        """Refuse a session of the dashboard an action by which it could outlast its own end."""
+        if self.in_session:
+            raise Denied(f"a session of the dashboard may not {action}; use the command line")
 
     def require_writer(self) -> None:
         """Require a role that may change something, which is any but `viewer`."""
@@ -135,6 +142,8 @@ class Caller(NamedTuple):
         """A clause that says who the caller is, to end a refusal with."""
         if self.host:
             return f"the agent vouches for {self.user} only as a user"
+        if self.in_session:
+            return f"{self.user} is signed in with the role {self.role}"
         return f"this is {self.user}'s {self.role} token"
 
 

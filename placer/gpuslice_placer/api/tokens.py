@@ -1,4 +1,4 @@
-"""Authentication by token or by an agent's voucher, and the use cases that create, list and revoke tokens."""
+"""Authentication by token, voucher or session, and the use cases that create, list and revoke tokens."""
 
 import asyncio
 from collections.abc import Iterable
@@ -6,9 +6,10 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
 
+from gpuslice_placer.api.expiring_secrets import ExpiringSecrets
 from gpuslice_placer.api.inputs import Fields
 from gpuslice_placer.config import PlacerConfig
-from gpuslice_placer.permissions import Caller, StoredToken
+from gpuslice_placer.permissions import Caller, Permits, StoredToken
 from gpuslice_placer.views.grants import View
 from gpuslice_placer.views.identity import identity_view
 from gpuslice_placer.writer.audit import PLACER
@@ -19,6 +20,7 @@ from gpuslice_shared.spec.fields import Duration, InputModel, Name
 
 _NAME: TypeAdapter[str] = TypeAdapter(Name)
 _EXPIRED = "has expired"
+_SESSION_ENDED = "your session has ended; `gpuslice dashboard` prints a link that signs you in again"
 
 
 class Unauthenticated(Denied):
@@ -49,35 +51,52 @@ class Tokens:
         self._stored = {token.sha256: token for token in stored}
         self._configured = _configured(config)
         self._local_users = config.local_users
+        self.codes = ExpiringSecrets("", tokens.SIGN_IN_CODE_S, writer.clock.now)  # Those of the sign-in links.
+        self.sessions = ExpiringSecrets("gpuslice_session_", tokens.SESSION_S, writer.clock.now)
         # Without this lock, two calls at once could revoke the last two admin tokens, or a removal miss a new token.
         self._revoking = asyncio.Lock()
 
     def authenticate(self, secret: str | None, peer: str = "", *, allow_voucher: bool = True) -> Caller:
         """Return the caller that a bearer secret stands for. `peer` is the client's address, for the audit log.
 
-        Checking a voucher reads the engine, which only the event loop may do. With `allow_voucher=False`, any thread
-        may call this.
+        Checking a voucher or a session reads the engine, which only the event loop may do. `allow_voucher=False`
+        refuses both, and then any thread may call this.
         """
         if secret is None:
             raise Unauthenticated(tokens.NEEDED)
         origin = f" from {peer}" if peer else ""
-        digest = tokens.digest(secret)
-        token = self._stored.get(digest) or self._configured.get(digest)
-        if token is None:
-            voucher = tokens.voucher_in(secret) if allow_voucher else None
-            if voucher is None:
-                raise Unauthenticated(tokens.NEEDED)
+        if token := self._token(tokens.digest(secret)):
+            return self._token_caller(token, origin)
+        if allow_voucher and (voucher := tokens.voucher_in(secret)):
             return self._vouched_caller(voucher, secret, origin)
-        caller = Caller(token.user, token.role, token, f"token {token.id}{origin}", groups=frozenset(token.groups))
-        if problem := self._why_invalid(token):
-            # A client whose token is refused withdraws its waiting grants, and a wrong date must not cause that.
-            if problem == _EXPIRED and self._writer.engine.timers.clock_in_doubt:
-                raise Unavailable("the token has expired by the placer's clock, which no host has confirmed yet")
-            raise LapsedToken(caller, problem)
-        return caller
+        if allow_voucher and secret.startswith(self.sessions.prefix):
+            signed_in = self.sessions.get(secret)
+            if signed_in is None:
+                raise Unauthenticated(_SESSION_ENDED)
+            return self.session_caller(signed_in, origin)
+        raise Unauthenticated(tokens.NEEDED)
+
+    def session_caller(self, signed_in: Caller, origin: str = "") -> Caller:
+        """Return the caller for a session, with the rights that the token or the host behind it gives now.
+
+        `signed_in` is the caller who asked for the link. Of a voucher's conditions, only its expiry is left out.
+        """
+        if signed_in.host:
+            permits = self._require_local_users()
+            key, _ = self._voucher_key_and_uptime(signed_in.host)
+            is_removed = signed_in.user in self._writer.removed_users
+            if is_removed or not key or tokens.digest(key) != signed_in.credential:
+                raise Unauthenticated(_SESSION_ENDED)
+            caller = signed_in._replace(permits=permits, via=f"host {signed_in.host}{origin}")
+        else:
+            token = self._token(signed_in.credential)
+            if token is None or self._why_invalid(token):
+                raise Unauthenticated("the token with which you signed in is no longer valid")
+            caller = self._token_caller(token, origin)
+        return caller._replace(via=f"session of {caller.via}", in_session=True)
 
     def is_valid_token(self, secret: str) -> bool:
-        """Whether the secret is a valid token of any role. A voucher is not. Any thread may call this."""
+        """Whether the secret is a valid token of any role. A voucher or a session is not. Any thread may call this."""
         try:
             self.authenticate(secret, allow_voucher=False)
         except (Unauthenticated, Unavailable):
@@ -111,6 +130,7 @@ class Tokens:
     async def create(self, caller: Caller, fields: Fields) -> View:
         """Create a token, and return it with its secret. Only the secret's hash is kept."""
         caller.require_admin()
+        caller.require_no_session("create a token")
         terms = dict(fields)
         lifetime = _Lifetime.parse({"lifetime": terms.pop("lifetime", None)}).lifetime
         secret = tokens.new_secret()
@@ -158,6 +178,9 @@ class Tokens:
                 await self._writer.in_store(lambda store: store.bar_user(user, revoked, records))
                 self._stored |= {token.sha256: token for token in revoked}
                 self._writer.removed_users.add(user)
+            # These must stay ended when the user is allowed again.
+            self.codes.discard_user(user)
+            self.sessions.discard_user(user)
         return [token.id for token in revoked]
 
     async def unbar(self, caller: Caller, user: str) -> bool:
@@ -187,6 +210,19 @@ class Tokens:
     def _all(self) -> dict[str, StoredToken]:
         return self._configured | self._stored
 
+    def _token(self, digest: str) -> StoredToken | None:
+        return self._stored.get(digest) or self._configured.get(digest)
+
+    def _token_caller(self, token: StoredToken, origin: str) -> Caller:
+        via = f"token {token.id}{origin}"
+        caller = Caller(token.user, token.role, token, via, groups=frozenset(token.groups), credential=token.sha256)
+        if problem := self._why_invalid(token):
+            # A client whose token is refused withdraws its waiting grants, and a wrong date must not cause that.
+            if problem == _EXPIRED and self._writer.engine.timers.clock_in_doubt:
+                raise Unavailable("the token has expired by the placer's clock, which no host has confirmed yet")
+            raise LapsedToken(caller, problem)
+        return caller
+
     def _why_invalid(self, token: StoredToken) -> str | None:
         if token.revoked_at is not None:
             return "has been revoked"
@@ -198,21 +234,29 @@ class Tokens:
 
     def _vouched_caller(self, voucher: tokens.Voucher, secret: str, origin: str) -> Caller:
         """Check a voucher against the key and the uptime in its host's last report, and return its user."""
-        if self._local_users is None:
-            raise Unauthenticated("the call needs a token of your own, since the placer's config has no local_users")
-        host = self._writer.engine.state.hosts.get(voucher.host)
-        # A host whose certificate is revoked falls silent, so this check soon stops its vouchers too.
-        if not (host and host.up and host.report):
-            raise Unavailable("the placer has not heard from this host's agent lately, so that cannot vouch for you")
-        key = host.report.voucher_key
-        uptime = host.report.uptime
+        permits = self._require_local_users()
+        key, uptime = self._voucher_key_and_uptime(voucher.host)
         if key and uptime is not None and voucher.is_signed(secret, key) and uptime <= voucher.until:
             with suppress(ValidationError):
                 user = _NAME.validate_python(voucher.user)
                 self._writer.require_not_removed(user)
                 groups = None if voucher.groups is None else frozenset(voucher.groups)
-                return Caller(user, "user", self._local_users, f"host {host.name}{origin}", host.name, groups)
+                via = f"host {voucher.host}{origin}"
+                return Caller(user, "user", permits, via, voucher.host, groups, credential=tokens.digest(key))
         raise Unauthenticated("the agent's voucher is not valid, or no longer")
+
+    def _require_local_users(self) -> Permits:
+        if self._local_users is None:
+            raise Unauthenticated("the call needs a token of your own, since the placer's config has no local_users")
+        return self._local_users
+
+    def _voucher_key_and_uptime(self, host_name: str) -> tuple[str | None, float | None]:
+        """Return these two from the last report of a host, which must be up."""
+        host = self._writer.engine.state.hosts.get(host_name)
+        # A host whose certificate is revoked falls silent, so this check soon stops its vouchers and sessions too.
+        if not (host and host.up and host.report):
+            raise Unavailable(f"the placer has not heard from {host_name}'s agent lately, so that cannot vouch for you")
+        return host.report.voucher_key, host.report.uptime
 
 
 def _configured(config: PlacerConfig) -> dict[str, StoredToken]:

@@ -12,6 +12,8 @@ from urllib.parse import quote, unquote
 
 NEEDED = "the call needs a valid token, sent as `authorization: Bearer TOKEN`"
 VOUCHER_S = 600  # How long a voucher is valid.
+SIGN_IN_CODE_S = 300  # How long the code in a link to the dashboard is valid.
+SESSION_S = 8 * 3600  # How long the session lasts that such a code is traded for.
 MAX_VOUCHER_GROUPS_BYTES = 48 * 1024  # A voucher leaves out the groups that come after this much.
 _VOUCHER = "voucher"
 
