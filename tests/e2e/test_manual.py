@@ -57,6 +57,8 @@ FILLED = {
     "mkdir -p ~/.config/gpuslice": "unset GPUSLICE_CONFIG XDG_STATE_HOME XDG_CONFIG_HOME; mkdir -p ~/.config/gpuslice",
     "gpuslice update dev": "start-kernel; gpuslice update dev",
     "gpuslice wait score ||": "touch submitted; gpuslice wait score ||",
+    "for lr in 0.1": "cat wait_for_go.py train.py > slow.py; mv slow.py train.py; for lr in 0.1",
+    "gpuslice wait search ": "touch go; gpuslice wait search ",
     "for step in data": "touch raw.csv; for step in data",
     "podman run": "gpuslice acquire --name NAME --memory 1GiB; podman run",
     "gpuslice update train --memory": "gpuslice acquire --name train --memory 18GiB; gpuslice update train --memory",
@@ -103,6 +105,7 @@ def reader(cluster, ssh, tmp_path):
     programs = stand_ins(tmp_path / "bin", torchrun="echo rank $RANK", vllm="exec sleep 600", **engines)
     stand_ins(programs, jupyter='echo "jupyter $1 with $GPUSLICE_MEMORY_MIB"', **{"start-kernel": START_KERNEL})
     (tmp_path / "ipykernel_launcher.py").write_text("import os; print('kernel with', os.getenv('GPUSLICE_MEMORY_MIB'))")
+    (tmp_path / "wait_for_go.py").write_text("import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\n")
     (tmp_path / "prepare.py").write_text(PREPARE)
     (tmp_path / "project").symlink_to(tmp_path)
     path = f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -34,9 +34,10 @@ def test_what_cannot_run_says_why(cluster):
     assert "not found" in cluster.cli(*RUN, "--", "no-such-program", code=127).stderr
     assert "unmatched" in cluster.cli("run", "--memory", "1TiB", "--", "true", code=3).stderr
     assert "hosts:" in cluster.cli(*RUN, "--host", "far-away", "--", "true", code=2).stderr
-    cluster.client.acquire(name="taken", memory="1GiB", user="somebody-else")
+    cluster.client.acquire(name="taken", memory="2GiB")
     assert "live grant" in cluster.cli(*RUN, "--name", "taken", "--", "true", code=2).stderr
-    assert "somebody-else's" in cluster.cli("exec", "taken", "--", "true", code=1).stderr
+    cluster.client.acquire(name="theirs", memory="1GiB", user="somebody-else")
+    assert "somebody-else's" in cluster.cli("exec", "theirs", "--", "true", code=1).stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

@@ -29,7 +29,7 @@ from gpuslice_launcher.detached.spool import DetachedJob
 from gpuslice_launcher.process import command_records
 from gpuslice_launcher.process.command import Command, ProcessContext, report_exec_failure
 from gpuslice_launcher.process.command_records import CommandRecord
-from gpuslice_launcher.process.pipes import write_all
+from gpuslice_launcher.process.pipes import unnamed_file
 from gpuslice_shared.base.errors import BadInput, Blocked, Error, NotFound, Unavailable
 from gpuslice_shared.base.slot_env import allowance
 from gpuslice_shared.base.states import DETACHED_TAG, STATES
@@ -113,18 +113,17 @@ def _rerun_here(name: str, flags: dict[str, Any], env: dict[str, str], *, only_f
 
 
 def _exec_run(config: Path, request: dict[str, Any], record: CommandRecord, env: Mapping[str, str]) -> NoReturn:
-    """Replace this process with a foreground `run`, which reads the request from a file in memory.
+    """Replace this process with a foreground `run`, which reads the request from an unnamed file.
 
     `run` must block its signals before gRPC starts any thread, and this process has called the placer already.
     """
-    descriptor = os.memfd_create("request", 0)  # Without flags, it stays open across the exec.
-    write_all(descriptor, json.dumps(request, ensure_ascii=False).encode())
+    request_file = unnamed_file(json.dumps(request, ensure_ascii=False).encode())
     flags = [flag for flag, is_set in (("--indices", record.indices), ("--anywhere", record.anywhere)) if is_set]
     if os.environ.get("GPUSLICE_CONFIG"):
         os.environ["GPUSLICE_CONFIG"] = str(config)  # A relative path would be wrong in the command's folder.
     os.environ.update({"PWD": record.folder, **env})
     os.chdir(record.folder)
-    arguments = ["run", f"--file=/proc/self/fd/{descriptor}", *flags, "--", *record.words]
+    arguments = ["run", f"--file={request_file}", *flags, "--", *record.words]
     os.execv(sys.executable, [sys.executable, "-P", "-m", "gpuslice", *arguments])
 
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import IO, NamedTuple
 
 from gpuslice_launcher.foreground.ssh import remote_command
-from gpuslice_launcher.process.pipes import write_all
+from gpuslice_launcher.process.pipes import unnamed_file, write_all
 from gpuslice_shared.base.errors import BadInput, Error, Unavailable
 
 _FORMAT = 1
@@ -121,7 +121,7 @@ def receive() -> Call:
         raise Error(f"the gpuslice on {os.uname().nodename} is older than the one that called it; upgrade it")
     threading.Thread(target=_terminate_at_end_of_input, name="gpuslice caller", daemon=True).start()
     subcommand, *rest = message["arguments"]
-    file_flags = [f"{flag}={_in_memory(text.encode('latin-1'))}" for flag, text in message["files"].items()]
+    file_flags = [f"{flag}={unnamed_file(text.encode('latin-1'))}" for flag, text in message["files"].items()]
     return Call([subcommand, *file_flags, *rest], message["typed_host"])
 
 
@@ -129,13 +129,6 @@ def _terminate_at_end_of_input() -> None:
     with suppress(OSError):
         os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _in_memory(data: bytes) -> str:
-    """Return the path of a file with this content, which lasts as long as this process."""
-    descriptor = os.memfd_create("gpuslice")
-    write_all(descriptor, data)
-    return f"/proc/self/fd/{descriptor}"
 
 
 def answer(outcome: Outcome) -> None:

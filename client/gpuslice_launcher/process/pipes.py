@@ -1,8 +1,9 @@
-"""Copies a pipe's bytes elsewhere, without waiting for every process that holds it open."""
+"""Passes bytes on through file descriptors: from a pipe, to a descriptor, or as an unnamed file."""
 
 import fcntl
 import os
 import select
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ from contextlib import contextmanager
 def copying(source: int, write: Callable[[bytes], object]) -> Iterator[None]:
     """Pass everything that arrives on the pipe `source` to `write`, in a thread, until the block ends.
 
-    What is in the pipe at the end is still copied. Data that cannot be written is dropped, so that the command runs on.
+    It does not wait for other processes that hold the pipe open, but what is in the pipe at the end is still copied.
+    Data that cannot be written is dropped, so that the command runs on.
     """
     # Closing this pipe's writing end wakes the thread, and tells it to stop.
     stop_reader, stop_writer = os.pipe()
@@ -51,3 +53,12 @@ def write_all(target: int, data: bytes) -> None:
     while data:
         written = os.write(target, data)
         data = data[written:]
+
+
+def unnamed_file(data: bytes) -> str:
+    """Return a path to a private file with this content, which lasts as long as this process, even across an exec."""
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        descriptor = os.dup(file.fileno())
+    os.set_inheritable(descriptor, True)
+    return f"/proc/self/fd/{descriptor}"

@@ -156,7 +156,7 @@ def test_a_user_keeps_to_their_own_grants_queues_and_priority(site, admin):
             (lambda: bob.update(theirs.id, priority=1), "is ann's"),
             (lambda: bob.submit(queue="research", user="ann"), "another user"),
             (lambda: bob.submit(queue="prod"), "only research, not prod"),
-            (lambda: bob.submit_batch([{"queue": "research"}, {}]), "only research, not default"),
+            (lambda: bob.submit_batch([{}, {"queue": "default"}]), "only research, not default"),
             (lambda: bob.submit(queue="research", priority=41), "at most 40"),
             (lambda: bob.update(own.id, priority=41), "at most 40"),
             (lambda: bob.create_token("bob", role="admin"), "only an admin"),
