@@ -131,8 +131,8 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
                 tasks.create_task(leadership.keep_connection_alive(writer), name="database pings"),
             ]
             await _warm_up(writer, link)
-            await server.start()
             try:
+                await server.start()
                 async with http_server.serve(listener, config.tls, routes):
                     log.info("cluster %s, term %d, serves on %s", writer.cluster_id, writer.term, config.listen)
                     daemon.notify("READY=1")
