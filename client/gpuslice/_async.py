@@ -22,12 +22,14 @@ from gpuslice._models import (
     Change,
     DefragPlan,
     Delivery,
+    Detail,
     EventExport,
     Explanation,
     Grant,
     Host,
     Identity,
     Info,
+    JobList,
     Layout,
     Loss,
     NewToken,
@@ -167,6 +169,27 @@ class AsyncClient:
         self, name: str, *, max_running: int | None = None, time_limit: str | None = None, priority: int | None = None
     ) -> Sweep:
         flow = self._flows.update_sweep(name=name, max_running=max_running, time_limit=time_limit, priority=priority)
+        return await self._run(flow)
+
+    async def cancel_sweep(self, name: str) -> Sweep:
+        return await self._run(self._flows.cancel_sweep(name))
+
+    async def detail(self, *, grant: str | None = None, sweep: str | None = None, host: str | None = None) -> Detail:
+        return await self._run(self._flows.detail(grant=grant, sweep=sweep, host=host))
+
+    async def jobs(
+        self,
+        phase: str = "running",
+        *,
+        user: str | None = None,
+        sweep: str | None = None,
+        result: str | None = None,
+        page_size: int = 25,
+        page_token: str | None = None,
+    ) -> JobList:
+        flow = self._flows.jobs(
+            phase=phase, user=user, sweep=sweep, result=result, page_size=page_size, page_token=page_token
+        )
         return await self._run(flow)
 
     async def get(self, name: str) -> Grant:

@@ -358,6 +358,7 @@ class Identity:
     default_queue: str | None  # Where a request that names no queue goes.
     queue_problem: str | None  # Why such a request would be refused.
     max_priority: int | None
+    http_api: bool = False  # Whether the placer serves the HTTP API.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -510,6 +511,7 @@ class Block:
     gpus: tuple[int, ...]
     start: float
     end: float
+    grant_id: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -518,6 +520,7 @@ class LeftOut:
 
     name: str
     reason: Reason
+    grant_id: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -560,6 +563,7 @@ class Holding:
     mig_start: int | None
     mig_slices: int | None
     freshness: str | None = None  # One of live, old or unknown. If it is unknown, `used_mib` means nothing.
+    grant_id: str | None = None  # None for a Slurm job.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -681,6 +685,39 @@ class Sweep:
     next_job: str | None  # The id of the pending job that is to start next.
     created_at: float
     ended_at: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detail:
+    """One grant, sweep or host. Only the fields of the kind that was asked for are filled."""
+
+    at: float
+    actions: tuple[str, ...]  # What suits its state, and the caller's rights allow.
+    explanation: Explanation | None
+    earlier_results: tuple[str, ...]
+    sweep: Sweep | None
+    host: Host | None
+    draining: bool
+    holdings: tuple[Holding, ...]
+    grants: tuple[Grant, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRow:
+    """A grant or, in a user's list, a sweep in place of all its jobs."""
+
+    grant: Grant | None
+    sweep: Sweep | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobList:
+    """One page of a user's or a sweep's jobs."""
+
+    at: float
+    jobs: tuple[JobRow, ...]
+    total: int | None  # The number of rows on all pages. Ended jobs are not counted.
+    next_page_token: str | None
 
 
 class BookingFields(TypedDict, total=False):

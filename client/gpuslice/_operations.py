@@ -352,6 +352,18 @@ class Flows:
     def update_sweep(self, **fields: object) -> Flow[_models.Sweep]:
         return self._model("UpdateSweep", build_message(pb.UpdateSweepRequest, fields), None)
 
+    def cancel_sweep(self, name: str) -> Flow[_models.Sweep]:
+        """Cancel a sweep by its id, so that a call which is repeated cannot meet a later sweep of the same name."""
+        sweep = yield from self.sweep(name)
+        cancelled: _models.Sweep = yield from self._model("CancelSweep", pb.SweepRef(name=sweep.id), None)
+        return cancelled
+
+    def detail(self, **fields: object) -> Flow[_models.Detail]:
+        return self._model("GetDetail", build_message(pb.DetailRequest, fields))
+
+    def jobs(self, **fields: object) -> Flow[_models.JobList]:
+        return self._model("ListJobs", build_message(pb.JobsRequest, fields))
+
     def create_booking(self, name: str, fields: _models.BookingFields) -> Flow[_models.Booking]:
         return self._model("CreateBooking", booking_message(name, fields))
 

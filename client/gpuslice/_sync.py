@@ -185,6 +185,30 @@ class Client:
         flow = self._flows.update_sweep(name=name, max_running=max_running, time_limit=time_limit, priority=priority)
         return self._run(flow)
 
+    def cancel_sweep(self, name: str) -> _models.Sweep:
+        """End a sweep's live jobs with the result `cancelled`. Those that run may still be draining on return."""
+        return self._run(self._flows.cancel_sweep(name))
+
+    def detail(self, *, grant: str | None = None, sweep: str | None = None, host: str | None = None) -> _models.Detail:
+        """Return one grant, sweep or host as the dashboard shows it, with what the caller may do to it."""
+        return self._run(self._flows.detail(grant=grant, sweep=sweep, host=host))
+
+    def jobs(
+        self,
+        phase: str = "running",
+        *,
+        user: str | None = None,
+        sweep: str | None = None,
+        result: str | None = None,
+        page_size: int = 25,
+        page_token: str | None = None,
+    ) -> _models.JobList:
+        """Return one page of the running, waiting or ended jobs of a sweep or a user, by default the caller."""
+        flow = self._flows.jobs(
+            phase=phase, user=user, sweep=sweep, result=result, page_size=page_size, page_token=page_token
+        )
+        return self._run(flow)
+
     def get(self, name: str) -> Grant:
         """Return a grant, whether it is live or has ended."""
         return self._run(self._flows.get(name))

@@ -222,7 +222,10 @@ class GrantApi:
 
     async def explain(self, caller: Caller, name: str) -> View:
         """Return a grant with an account of why it was placed where it is, or of why it has not started."""
-        grant = await self.get(caller, name)
+        return await self.explain_found(caller, await self.get(caller, name))
+
+    async def explain_found(self, caller: Caller, grant: Grant) -> View:
+        """Return the same for a grant that `get` has just returned."""
         view = await self.view_with_forecast(grant, caller)
         return {"grant": view} | await self._writer.searcher.ask(lambda engine: explanation(engine, grant))
 

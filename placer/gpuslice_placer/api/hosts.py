@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from gpuslice_placer.agent_link import AgentLink
+from gpuslice_placer.api.inputs import check_timeout
 from gpuslice_placer.engine.cluster.host import Gpu
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.handlers import cordons, grants, hosts, pins, resets
@@ -144,9 +145,14 @@ class HostApi:
         by: str | None = None,
         note: str | None = None,
         gpu: str | None = None,
+        timeout: float | None = None,
     ) -> View:
-        """Cordon, drain, resume or remove a host. A drain returns once the host is empty, unless it has a time."""
+        """Cordon, drain, resume or remove a host.
+
+        A drain returns once the host is empty or `timeout` has passed. One that has a time `by` returns at once.
+        """
         caller.require_admin()
+        check_timeout(timeout)
         action = action.lower()
         if action not in ("cordon", "drain", "resume", "remove"):
             raise BadInput("action: must be cordon, drain, resume or remove")
@@ -162,13 +168,18 @@ class HostApi:
             return view
         await self._writer.apply_durably(apply)
         if action == "drain" and not by:
-            host = hosts.host_named(self._writer.engine, name)
-            while host.slots and host.record.cordoned:
-                await self._next_report()
-                host = hosts.host_named(self._writer.engine, name)
-            if host.slots:
-                raise Blocked(f"host {name} was resumed before it was empty")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._wait_until_empty(name)
         return await self._view(name)
+
+    async def _wait_until_empty(self, name: str) -> None:
+        host = hosts.host_named(self._writer.engine, name)
+        while host.slots and host.record.cordoned:
+            await self._next_report()
+            host = hosts.host_named(self._writer.engine, name)
+        if host.slots:
+            raise Blocked(f"host {name} was resumed before it was empty")
 
     async def reset_gpu(self, caller: Caller, name: str, gpu_name: str, attempt: str | None) -> View:
         """Have a host's agent reset an empty GPU. A call that repeats an `attempt` gets that reset's outcome."""

@@ -20,6 +20,8 @@ _Count = Annotated[int, Field(ge=0, lt=2**63)]
 # A page token is JSON: how many entries of the caller's limit remain, and the position of the last entry that was sent.
 _GRANT_TOKEN = TypeAdapter(tuple[_Count, tuple[Annotated[float, Field(allow_inf_nan=False)], str]])
 _AUDIT_TOKEN = TypeAdapter(tuple[_Count, tuple[_Count, _Count]])
+_OFFSET_TOKEN: TypeAdapter[int] = TypeAdapter(_Count)
+_BAD_TOKEN = "page_token: must be the next_page_token of an earlier answer to this call"
 
 
 class Page(NamedTuple):
@@ -43,8 +45,21 @@ class Page(NamedTuple):
             if count == self.remaining:
                 return
             if count == self.size:
-                yield {"next_page_token": json.dumps([self.remaining - count, position])}
+                yield {"next_page_token": page_token(self.remaining - count, position)}
                 return
+
+
+def page_token(remaining: int, position: object) -> str:
+    """Return the token of the page that begins after a position in the store."""
+    return json.dumps([remaining, position])
+
+
+def page_of_live_rows(token: str) -> int:
+    """Return the number of rows that come before a page of a list in memory. Its token is that number."""
+    try:
+        return _OFFSET_TOKEN.validate_json(token or "0")
+    except ValidationError:
+        raise BadInput(_BAD_TOKEN) from None
 
 
 def page_of_grants(limit: int, size: int, token: str) -> Page:
@@ -67,4 +82,4 @@ def _page(limit: int, size: int, token: str, token_type: TypeAdapter[Any], newes
     try:
         return Page(size, *token_type.validate_json(token))
     except ValidationError:
-        raise BadInput("page_token: must be the next_page_token of an earlier answer to this call") from None
+        raise BadInput(_BAD_TOKEN) from None

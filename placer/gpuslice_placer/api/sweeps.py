@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
+from gpuslice_placer.api.bulk import MAX_BULK, BulkApi
 from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.inputs import Fields
 from gpuslice_placer.api.names import NameResolver
@@ -16,6 +17,7 @@ from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.views.grants import View, oldest_first
 from gpuslice_placer.views.sweeps import sweep_view
+from gpuslice_placer.writer.pacer import mapped
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput, Blocked, Error
 from gpuslice_shared.spec.request import SweepUpdate
@@ -24,11 +26,12 @@ _UPDATES_PER_GROUP = 16  # They take the placer a few milliseconds, and share a 
 
 
 class SweepApi:
-    """Looks up and changes sweeps."""
+    """Looks up, changes and cancels sweeps."""
 
     def __init__(self, writer: Writer, grants: GrantApi) -> None:
         self._writer = writer
         self._grants = grants
+        self._bulk = BulkApi(writer, grants)
         self._names = NameResolver(writer)
 
     async def get(self, caller: Caller, name: str) -> View:
@@ -82,6 +85,27 @@ class SweepApi:
             return list(jobs.grants.values()) if terms else []
 
         await self._update_jobs(caller, await self._writer.apply_durably(change), terms)
+        return await self.get(caller, found.id)
+
+    async def cancel(self, caller: Caller, name: str) -> View:
+        """End a sweep's live jobs with the result `cancelled`. It waits for no agent, and a repeat does no harm."""
+        caller.require_writer()
+        found = await self._names.resolve_sweep(caller.user, name)
+
+        def live_jobs(engine: Engine) -> list[Grant]:
+            # Once the sweep has ended, its name may belong to a new one, whose jobs must be left alone.
+            jobs = engine.state.sweep_jobs.get(found.key) if found.id in engine.state.sweeps else None
+            return list(jobs.grants.values()) if jobs else []
+
+        pacer = self._writer.pacer
+        jobs = await pacer.run(oldest_first(await self._writer.apply_durably(live_jobs)))
+        await pacer.run(mapped(lambda job: caller.require_owner(job, self._writer.engine.config), jobs))
+        # The pending jobs go first, and the last of them before the others. Otherwise each would start in the room that
+        # the one before it gave up.
+        jobs.sort(key=lambda job: job.state == "pending")
+        ids = [job.id for job in reversed(jobs)]
+        for start in range(0, len(ids), MAX_BULK):
+            await self._bulk.release(caller, ids[start : start + MAX_BULK], "cancelled")
         return await self.get(caller, found.id)
 
     async def _update_jobs(self, caller: Caller, jobs: Sequence[Grant], terms: Fields) -> None:

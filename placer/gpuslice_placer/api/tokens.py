@@ -51,6 +51,7 @@ class Tokens:
         self._stored = {token.sha256: token for token in stored}
         self._configured = _configured(config)
         self._local_users = config.local_users
+        self._http_api = config.http_api
         self.codes = ExpiringSecrets("", tokens.SIGN_IN_CODE_S, writer.clock.now)  # Those of the sign-in links.
         self.sessions = ExpiringSecrets("gpuslice_session_", tokens.SESSION_S, writer.clock.now)
         # Without this lock, two calls at once could revoke the last two admin tokens, or a removal miss a new token.
@@ -119,7 +120,7 @@ class Tokens:
 
     async def whoami(self, caller: Caller, queue: str | None = None) -> View:
         """Return who the caller is and what they may use. `queue` is their client's default, if it has one."""
-        return identity_view(caller, self._writer.engine.config, queue)
+        return identity_view(caller, self._writer.engine.config, queue) | {"http_api": self._http_api}
 
     async def list_all(self, caller: Caller) -> list[View]:
         """Return every token, without its hash. Those of the config come first, and then the oldest."""

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from gpuslice_placer.agent_link import AgentLink
 from gpuslice_placer.api.bookings import BookingApi
 from gpuslice_placer.api.bulk import BulkApi
+from gpuslice_placer.api.details import DetailApi
 from gpuslice_placer.api.exports import ExportApi
 from gpuslice_placer.api.fleet import FleetApi
 from gpuslice_placer.api.grants import GrantApi
 from gpuslice_placer.api.hosts import HostApi
+from gpuslice_placer.api.job_lists import JobListApi
 from gpuslice_placer.api.notify import NotifyApi
 from gpuslice_placer.api.reports import ReportApi
 from gpuslice_placer.api.services import ServiceApi
@@ -40,6 +42,8 @@ class UseCases:
         self.grants = GrantApi(writer, changes, max_pending)
         self.bulk = BulkApi(writer, self.grants)
         self.sweeps = SweepApi(writer, self.grants)
+        self.details = DetailApi(writer, self.grants, self.sweeps)
+        self.job_lists = JobListApi(writer)
         self.bookings = BookingApi(writer)
         self.fleet = FleetApi(writer, changes, config_problem)
         self.hosts = HostApi(writer, link, notifier)

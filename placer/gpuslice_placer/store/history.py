@@ -14,7 +14,7 @@ from gpuslice_placer.engine.model.sweep import Sweep
 from gpuslice_placer.store.accounting import parse_run
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.kinds import SWEEP
-from gpuslice_placer.store.rows import GRANT, search_terms, submitter_term, without_nul
+from gpuslice_placer.store.rows import GRANT, search_terms, start_of_tag_term, submitter_term, without_nul
 from gpuslice_placer.store.schema import audit, grants, runs, sweeps
 from gpuslice_shared.base.errors import Error
 
@@ -65,6 +65,7 @@ class EndedFilter:
     tags: Mapping[str, str] = field(default_factory=dict)
     since: float = -math.inf  # The earliest end.
     results: Collection[str] | None = None
+    without_tag: str | None = None  # The key of a tag that it must not have.
 
 
 class History:
@@ -113,9 +114,18 @@ class History:
         query = sa.select(sweeps.c.record).where(sweeps.c.ended_at >= since)
         return self._sweeps(query.order_by(sweeps.c.ended_at.desc()))
 
-    def _sweeps(self, query: sa.Select[Any]) -> list[Sweep]:
+    def ended_sweeps_of(self, user: str, since: float, after: GrantPosition, count: int) -> list[Sweep]:
+        """Return up to `count` of a user's sweeps that ended at `since` or later, in the order of `ended_grants`."""
+        query = sa.select(sweeps.c.record).where(
+            sweeps.c.user == without_nul(user),
+            sweeps.c.ended_at >= since,
+            sa.tuple_(sweeps.c.ended_at, sweeps.c.id) < after,
+        )
+        return self._sweeps(query.order_by(sweeps.c.ended_at.desc(), sweeps.c.id.desc()), count)
+
+    def _sweeps(self, query: sa.Select[Any], count: int = _MAX_SWEEPS) -> list[Sweep]:
         with self._database.errors(), self._engine.connect() as db:
-            records = db.scalars(query.limit(_MAX_SWEEPS)).all()
+            records = db.scalars(query.limit(count)).all()
         found = []
         for record in records:
             with suppress(ValueError):  # A damaged row is left out.
@@ -133,6 +143,8 @@ class History:
             conditions.append(grants.c.queue.in_([without_nul(queue) for queue in wanted.queues]))
         for term in search_terms([] if wanted.host is None else [wanted.host], wanted.tags):
             conditions.append(self._database.contains(grants.c.search_terms, term))
+        if wanted.without_tag is not None:
+            conditions.append(~self._database.contains(grants.c.search_terms, start_of_tag_term(wanted.without_tag)))
         order = (grants.c.ended_at, grants.c.id)
         return self._step(order, [grants.c.record], conditions, after, (wanted.since, ""))
 

@@ -35,6 +35,11 @@ def search_terms(hosts: Iterable[str], tags: Mapping[str, str]) -> list[str]:
     return [f"\n{json.dumps(term)}\n" for term in terms]
 
 
+def start_of_tag_term(key: str) -> str:
+    """Return the start that the search terms of a tag have in common, whatever its value."""
+    return f"\n{json.dumps(['tag', key]).removesuffix(']')}, "
+
+
 def submitter_term(user: str) -> str:
     """Return the search term of the grants that this user submitted for others."""
     return f"\n{json.dumps(['submitted_by', user])}\n"

@@ -200,6 +200,18 @@ class PlacerService:
         return pb.Sweep(**await self._api.sweeps.update(caller, message.name, _fields_except_name(message)))
 
     @_unary
+    async def CancelSweep(self, message: pb.SweepRef, caller: Caller) -> pb.Sweep:
+        return pb.Sweep(**await self._api.sweeps.cancel(caller, message.name))
+
+    @_unary
+    async def GetDetail(self, message: pb.DetailRequest, caller: Caller) -> pb.Detail:
+        return pb.Detail(**await self._api.details.get(caller, **fields_of(message)))
+
+    @_unary
+    async def ListJobs(self, message: pb.JobsRequest, caller: Caller) -> pb.JobList:
+        return pb.JobList(**await self._api.job_lists.page(caller, fields_of(message)))
+
+    @_unary
     async def CreateBooking(self, message: pb.CreateBookingRequest, caller: Caller) -> pb.Booking:
         return pb.Booking(**await self._api.bookings.create(caller, fields_of(message)))
 
@@ -267,6 +279,7 @@ class PlacerService:
     @_unary
     async def ManageHost(self, message: pb.ManageHostRequest, caller: Caller) -> pb.Host:
         options = {key: getattr(message, key) for key in ("by", "note", "gpu") if message.HasField(key)}
+        options["timeout"] = _optional(message, "timeout_seconds")
         view = await self._api.hosts.manage(caller, message.host, message.action, force=message.force, **options)
         return pb.Host(**view)
 

@@ -32,6 +32,7 @@ def holdings(state: State, host: Host) -> list[View]:
         is_read = held is not None and not freshness.is_unread(held)
         view |= {"utilization": use.utilization if use and is_read else None, "noisy": None}
         view["freshness"] = freshness.of_holding(held, slot_id, used[slot_id, device.gpu]) if held else "unknown"
+        view["grant_id"] = state.owners.get(slot_id)
         if instance:
             view |= {"mig_profile": instance.profile, "mig_start": instance.start, "mig_slices": instance.size}
         if device.isolation in ("timeslice", "mps"):

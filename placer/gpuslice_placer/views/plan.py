@@ -11,8 +11,11 @@ from gpuslice_shared.base.units import DAY
 
 
 def plan_view(engine: Engine) -> View:
-    """Return what `plan_in_steps` does for the whole fleet, without a pause."""
-    return at_once(plan_in_steps(engine, list(engine.state.grants.values())))
+    """Return what `plan_in_steps` does for the whole fleet, without a pause. Replay prints it, so it has no ids."""
+    view = at_once(plan_in_steps(engine, list(engine.state.grants.values())))
+    for entry in (*view["blocks"], *view["left_out"]):
+        del entry["grant_id"]
+    return view
 
 
 def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] | None = None) -> Steps[View]:
@@ -34,12 +37,15 @@ def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] 
     replicas = [(replica, calendar.curves.end_of(replica)) for replica in calendar.curves.forecast.replicas]
     shortfalls = dict(calendar.curves.forecast.shortfalls)
 
-    def blocks(name: str, kind: str, slots: tuple[Slot, ...], start: float, end: float) -> Iterator[View]:
+    def blocks(
+        name: str, grant_id: str | None, kind: str, slots: tuple[Slot, ...], start: float, end: float
+    ) -> Iterator[View]:
         """Yield a block of the chart for each of the slots that holds GPUs on a host that is shown."""
         for slot in slots:
             if slot.devices and slot.holds_resources and slot.host in hosts:
                 yield {
                     "name": name,
+                    "grant_id": grant_id,
                     "kind": kind,
                     "host": slot.host,
                     "gpus": [device.index for device in slot.devices],
@@ -52,14 +58,15 @@ def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] 
         name, kind = (grant.replica.service, "service") if grant.replica else (grant.name, "running")
         for slot in grant.slots:
             if slot.host in hosts:
-                shown += blocks(name, kind, (slot,), now, engine.scheduler.accounts.expected_end(slot, now))
+                shown += blocks(name, grant.id, kind, (slot,), now, engine.scheduler.accounts.expected_end(slot, now))
         yield
     for replica, end in replicas:
-        shown += blocks(replica.entry.grant.name, "service", replica.slots, replica.start, end)
+        shown += blocks(replica.entry.grant.name, None, "service", replica.slots, replica.start, end)
         yield
     for reservation in planned:
-        end = max(now, reservation.starts_at) + (reservation.grant.request.time_limit or DAY)
-        shown += blocks(reservation.grant.name, "planned", reservation.slots, reservation.starts_at, end)
+        job = reservation.grant
+        end = max(now, reservation.starts_at) + (job.request.time_limit or DAY)
+        shown += blocks(job.name, job.id, "planned", reservation.slots, reservation.starts_at, end)
         yield
     booked: list[View] = []
     for booking in list(state.bookings.values()):
@@ -68,7 +75,8 @@ def plan_in_steps(engine: Engine, grants: Sequence[Grant], names: Sequence[str] 
     unplanned = []
     for key, why in left_out.items():
         if not calendar.planned_jobs.is_beyond_horizon(pending[key]):
-            unplanned.append({"name": pending[key].grant.name, "reason": reason_view(why)})
+            job = pending[key].grant
+            unplanned.append({"name": job.name, "grant_id": job.id, "reason": reason_view(why)})
         yield
     return {
         "planning": engine.config.planning.enabled,

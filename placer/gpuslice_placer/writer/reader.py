@@ -56,6 +56,11 @@ class Reader:
         """Return the sweeps that ended at that time or later, as `History.sweeps_ended_since` does."""
         return await asyncio.wrap_future(self._short_queries.submit(self._history.sweeps_ended_since, since))
 
+    async def ended_sweeps_of(self, user: str, since: float, after: GrantPosition, count: int) -> list[Sweep]:
+        """Return a page of a user's ended sweeps, as `History.ended_sweeps_of` does."""
+        query = self._short_queries.submit(self._history.ended_sweeps_of, user, since, after, count)
+        return await asyncio.wrap_future(query)
+
     async def ended_grants(
         self, wanted: EndedFilter, after: GrantPosition
     ) -> AsyncGenerator[tuple[GrantPosition, Grant], None]:

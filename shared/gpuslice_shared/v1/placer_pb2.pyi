@@ -2935,6 +2935,7 @@ class ManageHostRequest(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     action: _builtins.str
     """One of cordon, drain, resume or remove."""
@@ -2946,6 +2947,8 @@ class ManageHostRequest(_message.Message):
     """For cordon and drain: why. If it is absent, an earlier note stays."""
     gpu: _builtins.str
     """For cordon and resume: only this GPU, by its index or UUID."""
+    timeout_seconds: _builtins.float
+    """For drain: after this time, the host is returned even if it is not empty."""
     def __init__(
         self,
         *,
@@ -2955,10 +2958,11 @@ class ManageHostRequest(_message.Message):
         by: _builtins.str | None = ...,
         note: _builtins.str | None = ...,
         gpu: _builtins.str | None = ...,
+        timeout_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_by", b"_by", "_gpu", b"_gpu", "_note", b"_note", "by", b"by", "gpu", b"gpu", "note", b"note"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_by", b"_by", "_gpu", b"_gpu", "_note", b"_note", "_timeout_seconds", b"_timeout_seconds", "by", b"by", "gpu", b"gpu", "note", b"note", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_by", b"_by", "_gpu", b"_gpu", "_note", b"_note", "action", b"action", "by", b"by", "force", b"force", "gpu", b"gpu", "host", b"host", "note", b"note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_by", b"_by", "_gpu", b"_gpu", "_note", b"_note", "_timeout_seconds", b"_timeout_seconds", "action", b"action", "by", b"by", "force", b"force", "gpu", b"gpu", "host", b"host", "note", b"note", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__by: _TypeAlias = _typing.Literal["by"]  # noqa: Y015
     _WhichOneofArgType__by: _TypeAlias = _typing.Literal["_by", b"_by"]  # noqa: Y015
@@ -2966,12 +2970,16 @@ class ManageHostRequest(_message.Message):
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
     _WhichOneofReturnType__note: _TypeAlias = _typing.Literal["note"]  # noqa: Y015
     _WhichOneofArgType__note: _TypeAlias = _typing.Literal["_note", b"_note"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__by) -> _WhichOneofReturnType__by | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__note) -> _WhichOneofReturnType__note | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___ManageHostRequest: _TypeAlias = ManageHostRequest  # noqa: Y015
 
@@ -3962,6 +3970,7 @@ class Identity(_message.Message):
     DEFAULT_QUEUE_FIELD_NUMBER: _builtins.int
     QUEUE_PROBLEM_FIELD_NUMBER: _builtins.int
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
+    HTTP_API_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     role: _builtins.str
     host: _builtins.str
@@ -3973,6 +3982,8 @@ class Identity(_message.Message):
     queue_problem: _builtins.str
     """Why such a request would be refused."""
     max_priority: _builtins.int
+    http_api: _builtins.bool
+    """Whether the placer serves the HTTP API. Without it, the dashboard can change nothing."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -3991,10 +4002,11 @@ class Identity(_message.Message):
         default_queue: _builtins.str | None = ...,
         queue_problem: _builtins.str | None = ...,
         max_priority: _builtins.int | None = ...,
+        http_api: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "host", b"host", "max_priority", b"max_priority", "queue_problem", b"queue_problem"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "groups", b"groups", "groups_known", b"groups_known", "host", b"host", "max_priority", b"max_priority", "queue_problem", b"queue_problem", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "groups", b"groups", "groups_known", b"groups_known", "host", b"host", "http_api", b"http_api", "max_priority", b"max_priority", "queue_problem", b"queue_problem", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__default_queue: _TypeAlias = _typing.Literal["default_queue"]  # noqa: Y015
     _WhichOneofArgType__default_queue: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue"]  # noqa: Y015
@@ -5477,6 +5489,7 @@ class Block(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    GRANT_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name of a grant or of a service."""
     kind: _builtins.str
@@ -5485,6 +5498,8 @@ class Block(_message.Message):
     start: _builtins.float
     end: _builtins.float
     """It is never later than the plan's end."""
+    grant_id: _builtins.str
+    """A replica that is yet to be made, and a booking, have none."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -5496,12 +5511,15 @@ class Block(_message.Message):
         gpus: _abc.Iterable[_builtins.int] | None = ...,
         start: _builtins.float = ...,
         end: _builtins.float = ...,
+        grant_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id", "grant_id", b"grant_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "gpus", b"gpus", "host", b"host", "kind", b"kind", "name", b"name", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id", "end", b"end", "gpus", b"gpus", "grant_id", b"grant_id", "host", b"host", "kind", b"kind", "name", b"name", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__grant_id: _TypeAlias = _typing.Literal["grant_id"]  # noqa: Y015
+    _WhichOneofArgType__grant_id: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grant_id) -> _WhichOneofReturnType__grant_id | None: ...
 
 Global___Block: _TypeAlias = Block  # noqa: Y015
 
@@ -5513,7 +5531,9 @@ class LeftOut(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    GRANT_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    grant_id: _builtins.str
     @_builtins.property
     def reason(self) -> Global___Reason: ...
     def __init__(
@@ -5521,12 +5541,15 @@ class LeftOut(_message.Message):
         *,
         name: _builtins.str = ...,
         reason: Global___Reason | None = ...,
+        grant_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id", "grant_id", b"grant_id", "reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id", "grant_id", b"grant_id", "name", b"name", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__grant_id: _TypeAlias = _typing.Literal["grant_id"]  # noqa: Y015
+    _WhichOneofArgType__grant_id: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grant_id) -> _WhichOneofReturnType__grant_id | None: ...
 
 Global___LeftOut: _TypeAlias = LeftOut  # noqa: Y015
 
@@ -5724,6 +5747,7 @@ class Holding(_message.Message):
     MIG_START_FIELD_NUMBER: _builtins.int
     MIG_SLICES_FIELD_NUMBER: _builtins.int
     FRESHNESS_FIELD_NUMBER: _builtins.int
+    GRANT_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     user: _builtins.str
     host: _builtins.str
@@ -5742,6 +5766,8 @@ class Holding(_message.Message):
     mig_slices: _builtins.int
     freshness: _builtins.str
     """One of live, old or unknown. If it is unknown, `used_mib` is 0 and means nothing."""
+    grant_id: _builtins.str
+    """A Slurm job has none."""
     def __init__(
         self,
         *,
@@ -5759,13 +5785,16 @@ class Holding(_message.Message):
         mig_start: _builtins.int | None = ...,
         mig_slices: _builtins.int | None = ...,
         freshness: _builtins.str | None = ...,
+        grant_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_freshness", b"_freshness", "_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "freshness", b"freshness", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "noisy", b"noisy", "share", b"share", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_freshness", b"_freshness", "_grant_id", b"_grant_id", "_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "freshness", b"freshness", "grant_id", b"grant_id", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "noisy", b"noisy", "share", b"share", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_freshness", b"_freshness", "_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "freshness", b"freshness", "gpu", b"gpu", "host", b"host", "isolation", b"isolation", "memory_mib", b"memory_mib", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "name", b"name", "noisy", b"noisy", "share", b"share", "used_mib", b"used_mib", "user", b"user", "utilization", b"utilization"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_freshness", b"_freshness", "_grant_id", b"_grant_id", "_mig_profile", b"_mig_profile", "_mig_slices", b"_mig_slices", "_mig_start", b"_mig_start", "_noisy", b"_noisy", "_share", b"_share", "_utilization", b"_utilization", "freshness", b"freshness", "gpu", b"gpu", "grant_id", b"grant_id", "host", b"host", "isolation", b"isolation", "memory_mib", b"memory_mib", "mig_profile", b"mig_profile", "mig_slices", b"mig_slices", "mig_start", b"mig_start", "name", b"name", "noisy", b"noisy", "share", b"share", "used_mib", b"used_mib", "user", b"user", "utilization", b"utilization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__freshness: _TypeAlias = _typing.Literal["freshness"]  # noqa: Y015
     _WhichOneofArgType__freshness: _TypeAlias = _typing.Literal["_freshness", b"_freshness"]  # noqa: Y015
+    _WhichOneofReturnType__grant_id: _TypeAlias = _typing.Literal["grant_id"]  # noqa: Y015
+    _WhichOneofArgType__grant_id: _TypeAlias = _typing.Literal["_grant_id", b"_grant_id"]  # noqa: Y015
     _WhichOneofReturnType__mig_profile: _TypeAlias = _typing.Literal["mig_profile"]  # noqa: Y015
     _WhichOneofArgType__mig_profile: _TypeAlias = _typing.Literal["_mig_profile", b"_mig_profile"]  # noqa: Y015
     _WhichOneofReturnType__mig_slices: _TypeAlias = _typing.Literal["mig_slices"]  # noqa: Y015
@@ -5780,6 +5809,8 @@ class Holding(_message.Message):
     _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__freshness) -> _WhichOneofReturnType__freshness | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grant_id) -> _WhichOneofReturnType__grant_id | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mig_profile) -> _WhichOneofReturnType__mig_profile | None: ...
     @_typing.overload
@@ -6193,3 +6224,253 @@ class Totals(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__measured_mib) -> _WhichOneofReturnType__measured_mib | None: ...
 
 Global___Totals: _TypeAlias = Totals  # noqa: Y015
+
+@_typing.final
+class DetailRequest(_message.Message):
+    """Exactly one of these is given, as a name or an id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRANT_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    grant: _builtins.str
+    sweep: _builtins.str
+    host: _builtins.str
+    def __init__(
+        self,
+        *,
+        grant: _builtins.str | None = ...,
+        sweep: _builtins.str | None = ...,
+        host: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grant", b"_grant", "_host", b"_host", "_sweep", b"_sweep", "grant", b"grant", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grant", b"_grant", "_host", b"_host", "_sweep", b"_sweep", "grant", b"grant", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grant: _TypeAlias = _typing.Literal["grant"]  # noqa: Y015
+    _WhichOneofArgType__grant: _TypeAlias = _typing.Literal["_grant", b"_grant"]  # noqa: Y015
+    _WhichOneofReturnType__host: _TypeAlias = _typing.Literal["host"]  # noqa: Y015
+    _WhichOneofArgType__host: _TypeAlias = _typing.Literal["_host", b"_host"]  # noqa: Y015
+    _WhichOneofReturnType__sweep: _TypeAlias = _typing.Literal["sweep"]  # noqa: Y015
+    _WhichOneofArgType__sweep: _TypeAlias = _typing.Literal["_sweep", b"_sweep"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grant) -> _WhichOneofReturnType__grant | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host) -> _WhichOneofReturnType__host | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sweep) -> _WhichOneofReturnType__sweep | None: ...
+
+Global___DetailRequest: _TypeAlias = DetailRequest  # noqa: Y015
+
+@_typing.final
+class Detail(_message.Message):
+    """One grant, sweep or host. Only the fields of the kind that was asked for are filled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    ACTIONS_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
+    EARLIER_RESULTS_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    HOLDINGS_FIELD_NUMBER: _builtins.int
+    GRANTS_FIELD_NUMBER: _builtins.int
+    at: _builtins.float
+    draining: _builtins.bool
+    """Whether the host is being drained, and not only cordoned."""
+    @_builtins.property
+    def actions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of cancel, extend, resize, cordon, drain and resume that suit its state, and that the caller's rights allow."""
+
+    @_builtins.property
+    def explanation(self) -> Global___Explanation:
+        """It holds the grant."""
+
+    @_builtins.property
+    def earlier_results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The result of each of the grant's attempts that was retried."""
+
+    @_builtins.property
+    def sweep(self) -> Global___Sweep:
+        """For a grant, the sweep of which it is a job, if any."""
+
+    @_builtins.property
+    def host(self) -> Global___Host: ...
+    @_builtins.property
+    def holdings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holding]:
+        """The devices that are held on the host."""
+
+    @_builtins.property
+    def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grant]:
+        """The grants that have a slot on the host."""
+
+    def __init__(
+        self,
+        *,
+        at: _builtins.float = ...,
+        actions: _abc.Iterable[_builtins.str] | None = ...,
+        explanation: Global___Explanation | None = ...,
+        earlier_results: _abc.Iterable[_builtins.str] | None = ...,
+        sweep: Global___Sweep | None = ...,
+        host: Global___Host | None = ...,
+        draining: _builtins.bool = ...,
+        holdings: _abc.Iterable[Global___Holding] | None = ...,
+        grants: _abc.Iterable[Global___Grant] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_explanation", b"_explanation", "_host", b"_host", "_sweep", b"_sweep", "explanation", b"explanation", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_explanation", b"_explanation", "_host", b"_host", "_sweep", b"_sweep", "actions", b"actions", "at", b"at", "draining", b"draining", "earlier_results", b"earlier_results", "explanation", b"explanation", "grants", b"grants", "holdings", b"holdings", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__explanation: _TypeAlias = _typing.Literal["explanation"]  # noqa: Y015
+    _WhichOneofArgType__explanation: _TypeAlias = _typing.Literal["_explanation", b"_explanation"]  # noqa: Y015
+    _WhichOneofReturnType__host: _TypeAlias = _typing.Literal["host"]  # noqa: Y015
+    _WhichOneofArgType__host: _TypeAlias = _typing.Literal["_host", b"_host"]  # noqa: Y015
+    _WhichOneofReturnType__sweep: _TypeAlias = _typing.Literal["sweep"]  # noqa: Y015
+    _WhichOneofArgType__sweep: _TypeAlias = _typing.Literal["_sweep", b"_sweep"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__explanation) -> _WhichOneofReturnType__explanation | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host) -> _WhichOneofReturnType__host | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sweep) -> _WhichOneofReturnType__sweep | None: ...
+
+Global___Detail: _TypeAlias = Detail  # noqa: Y015
+
+@_typing.final
+class JobsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PHASE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    phase: _builtins.str
+    """One of running (the default), waiting or ended."""
+    user: _builtins.str
+    """The default is the caller. A user's ended jobs are those of the last three days."""
+    sweep: _builtins.str
+    """A sweep's name or id, in place of a user."""
+    result: _builtins.str
+    """For a sweep's ended jobs: only those with this result."""
+    page_size: _builtins.int
+    """From 1 to 200. The default is 25."""
+    page_token: _builtins.str
+    """The last answer's next_page_token. Keep the other fields as they were."""
+    def __init__(
+        self,
+        *,
+        phase: _builtins.str | None = ...,
+        user: _builtins.str | None = ...,
+        sweep: _builtins.str | None = ...,
+        result: _builtins.str | None = ...,
+        page_size: _builtins.int | None = ...,
+        page_token: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_page_size", b"_page_size", "_page_token", b"_page_token", "_phase", b"_phase", "_result", b"_result", "_sweep", b"_sweep", "_user", b"_user", "page_size", b"page_size", "page_token", b"page_token", "phase", b"phase", "result", b"result", "sweep", b"sweep", "user", b"user"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_page_size", b"_page_size", "_page_token", b"_page_token", "_phase", b"_phase", "_result", b"_result", "_sweep", b"_sweep", "_user", b"_user", "page_size", b"page_size", "page_token", b"page_token", "phase", b"phase", "result", b"result", "sweep", b"sweep", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__page_size: _TypeAlias = _typing.Literal["page_size"]  # noqa: Y015
+    _WhichOneofArgType__page_size: _TypeAlias = _typing.Literal["_page_size", b"_page_size"]  # noqa: Y015
+    _WhichOneofReturnType__page_token: _TypeAlias = _typing.Literal["page_token"]  # noqa: Y015
+    _WhichOneofArgType__page_token: _TypeAlias = _typing.Literal["_page_token", b"_page_token"]  # noqa: Y015
+    _WhichOneofReturnType__phase: _TypeAlias = _typing.Literal["phase"]  # noqa: Y015
+    _WhichOneofArgType__phase: _TypeAlias = _typing.Literal["_phase", b"_phase"]  # noqa: Y015
+    _WhichOneofReturnType__result: _TypeAlias = _typing.Literal["result"]  # noqa: Y015
+    _WhichOneofArgType__result: _TypeAlias = _typing.Literal["_result", b"_result"]  # noqa: Y015
+    _WhichOneofReturnType__sweep: _TypeAlias = _typing.Literal["sweep"]  # noqa: Y015
+    _WhichOneofArgType__sweep: _TypeAlias = _typing.Literal["_sweep", b"_sweep"]  # noqa: Y015
+    _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
+    _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__page_size) -> _WhichOneofReturnType__page_size | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__page_token) -> _WhichOneofReturnType__page_token | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__phase) -> _WhichOneofReturnType__phase | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__result) -> _WhichOneofReturnType__result | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sweep) -> _WhichOneofReturnType__sweep | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
+
+Global___JobsRequest: _TypeAlias = JobsRequest  # noqa: Y015
+
+@_typing.final
+class JobList(_message.Message):
+    """One page of jobs. Live ones come oldest first, after any sweeps, and ended ones come newest first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    at: _builtins.float
+    total: _builtins.int
+    """The number of rows on all pages. Ended jobs are not counted."""
+    next_page_token: _builtins.str
+    """It is absent on the last page."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobRow]: ...
+    def __init__(
+        self,
+        *,
+        at: _builtins.float = ...,
+        jobs: _abc.Iterable[Global___JobRow] | None = ...,
+        total: _builtins.int | None = ...,
+        next_page_token: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_next_page_token", b"_next_page_token", "_total", b"_total", "next_page_token", b"next_page_token", "total", b"total"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_next_page_token", b"_next_page_token", "_total", b"_total", "at", b"at", "jobs", b"jobs", "next_page_token", b"next_page_token", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__next_page_token: _TypeAlias = _typing.Literal["next_page_token"]  # noqa: Y015
+    _WhichOneofArgType__next_page_token: _TypeAlias = _typing.Literal["_next_page_token", b"_next_page_token"]  # noqa: Y015
+    _WhichOneofReturnType__total: _TypeAlias = _typing.Literal["total"]  # noqa: Y015
+    _WhichOneofArgType__total: _TypeAlias = _typing.Literal["_total", b"_total"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__next_page_token) -> _WhichOneofReturnType__next_page_token | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__total) -> _WhichOneofReturnType__total | None: ...
+
+Global___JobList: _TypeAlias = JobList  # noqa: Y015
+
+@_typing.final
+class JobRow(_message.Message):
+    """A grant or, in a user's list, a sweep in place of all its jobs. A sweep is running if any of its jobs has slots."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRANT_FIELD_NUMBER: _builtins.int
+    SWEEP_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def grant(self) -> Global___Grant: ...
+    @_builtins.property
+    def sweep(self) -> Global___Sweep: ...
+    def __init__(
+        self,
+        *,
+        grant: Global___Grant | None = ...,
+        sweep: Global___Sweep | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grant", b"_grant", "_sweep", b"_sweep", "grant", b"grant", "sweep", b"sweep"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grant", b"_grant", "_sweep", b"_sweep", "grant", b"grant", "sweep", b"sweep"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grant: _TypeAlias = _typing.Literal["grant"]  # noqa: Y015
+    _WhichOneofArgType__grant: _TypeAlias = _typing.Literal["_grant", b"_grant"]  # noqa: Y015
+    _WhichOneofReturnType__sweep: _TypeAlias = _typing.Literal["sweep"]  # noqa: Y015
+    _WhichOneofArgType__sweep: _TypeAlias = _typing.Literal["_sweep", b"_sweep"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grant) -> _WhichOneofReturnType__grant | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sweep) -> _WhichOneofReturnType__sweep | None: ...
+
+Global___JobRow: _TypeAlias = JobRow  # noqa: Y015

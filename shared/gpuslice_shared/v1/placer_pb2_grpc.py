@@ -133,6 +133,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
                 _registered_method=True)
+        self.CancelSweep = channel.unary_unary(
+                '/gpuslice.v1.Placer/CancelSweep',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.SweepRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
+                _registered_method=True)
         self.CreateBooking = channel.unary_unary(
                 '/gpuslice.v1.Placer/CreateBooking',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateBookingRequest.SerializeToString,
@@ -313,6 +318,16 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.OverviewRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Overview.FromString,
                 _registered_method=True)
+        self.GetDetail = channel.unary_unary(
+                '/gpuslice.v1.Placer/GetDetail',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.DetailRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Detail.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/gpuslice.v1.Placer/ListJobs',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.JobsRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.JobList.FromString,
+                _registered_method=True)
 
 
 class PlacerServicer:
@@ -449,6 +464,13 @@ class PlacerServicer:
 
     def UpdateSweep(self, request, context):
         """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelSweep(self, request, context):
+        """Ends a sweep's live jobs with the result `cancelled`. It waits for no agent, and a repeat does no harm.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -706,6 +728,20 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDetail(self, request, context):
+        """Returns one grant, sweep or host, as its page in the dashboard shows it, with what the caller may do to it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Returns one page of a user's or a sweep's running, waiting or ended jobs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PlacerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -797,6 +833,11 @@ def add_PlacerServicer_to_server(servicer, server):
             'UpdateSweep': grpc.unary_unary_rpc_method_handler(
                     servicer.UpdateSweep,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.SerializeToString,
+            ),
+            'CancelSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelSweep,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.SweepRef.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.SerializeToString,
             ),
             'CreateBooking': grpc.unary_unary_rpc_method_handler(
@@ -978,6 +1019,16 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.GetOverview,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.OverviewRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Overview.SerializeToString,
+            ),
+            'GetDetail': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDetail,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.DetailRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Detail.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.JobsRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.JobList.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1474,6 +1525,33 @@ class Placer:
             target,
             '/gpuslice.v1.Placer/UpdateSweep',
             gpuslice__shared_dot_v1_dot_placer__pb2.UpdateSweepRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/CancelSweep',
+            gpuslice__shared_dot_v1_dot_placer__pb2.SweepRef.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Sweep.FromString,
             options,
             channel_credentials,
@@ -2447,6 +2525,60 @@ class Placer:
             '/gpuslice.v1.Placer/GetOverview',
             gpuslice__shared_dot_v1_dot_placer__pb2.OverviewRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Overview.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDetail(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/GetDetail',
+            gpuslice__shared_dot_v1_dot_placer__pb2.DetailRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Detail.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ListJobs',
+            gpuslice__shared_dot_v1_dot_placer__pb2.JobsRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.JobList.FromString,
             options,
             channel_credentials,
             insecure,

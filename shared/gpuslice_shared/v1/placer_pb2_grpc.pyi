@@ -82,6 +82,8 @@ class PlacerStub:
     """Returns the live sweeps."""
     UpdateSweep: _grpc.UnaryUnaryMultiCallable[_placer_pb2.UpdateSweepRequest, _placer_pb2.Sweep]
     """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
+    CancelSweep: _grpc.UnaryUnaryMultiCallable[_placer_pb2.SweepRef, _placer_pb2.Sweep]
+    """Ends a sweep's live jobs with the result `cancelled`. It waits for no agent, and a repeat does no harm."""
     CreateBooking: _grpc.UnaryUnaryMultiCallable[_placer_pb2.CreateBookingRequest, _placer_pb2.Booking]
     """Books GPUs for a later time. An equal call gets the same booking again, until that is over."""
     GetBooking: _grpc.UnaryUnaryMultiCallable[_placer_pb2.BookingRef, _placer_pb2.Booking]
@@ -154,6 +156,10 @@ class PlacerStub:
     """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
     GetOverview: _grpc.UnaryUnaryMultiCallable[_placer_pb2.OverviewRequest, _placer_pb2.Overview]
     """Returns one page of what the dashboard shows."""
+    GetDetail: _grpc.UnaryUnaryMultiCallable[_placer_pb2.DetailRequest, _placer_pb2.Detail]
+    """Returns one grant, sweep or host, as its page in the dashboard shows it, with what the caller may do to it."""
+    ListJobs: _grpc.UnaryUnaryMultiCallable[_placer_pb2.JobsRequest, _placer_pb2.JobList]
+    """Returns one page of a user's or a sweep's running, waiting or ended jobs."""
 
 @_typing.type_check_only
 class PlacerAsyncStub(PlacerStub):
@@ -209,6 +215,8 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the live sweeps."""
     UpdateSweep: _aio.UnaryUnaryMultiCallable[_placer_pb2.UpdateSweepRequest, _placer_pb2.Sweep]  # type: ignore[assignment]
     """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
+    CancelSweep: _aio.UnaryUnaryMultiCallable[_placer_pb2.SweepRef, _placer_pb2.Sweep]  # type: ignore[assignment]
+    """Ends a sweep's live jobs with the result `cancelled`. It waits for no agent, and a repeat does no harm."""
     CreateBooking: _aio.UnaryUnaryMultiCallable[_placer_pb2.CreateBookingRequest, _placer_pb2.Booking]  # type: ignore[assignment]
     """Books GPUs for a later time. An equal call gets the same booking again, until that is over."""
     GetBooking: _aio.UnaryUnaryMultiCallable[_placer_pb2.BookingRef, _placer_pb2.Booking]  # type: ignore[assignment]
@@ -281,6 +289,10 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
     GetOverview: _aio.UnaryUnaryMultiCallable[_placer_pb2.OverviewRequest, _placer_pb2.Overview]  # type: ignore[assignment]
     """Returns one page of what the dashboard shows."""
+    GetDetail: _aio.UnaryUnaryMultiCallable[_placer_pb2.DetailRequest, _placer_pb2.Detail]  # type: ignore[assignment]
+    """Returns one grant, sweep or host, as its page in the dashboard shows it, with what the caller may do to it."""
+    ListJobs: _aio.UnaryUnaryMultiCallable[_placer_pb2.JobsRequest, _placer_pb2.JobList]  # type: ignore[assignment]
+    """Returns one page of a user's or a sweep's running, waiting or ended jobs."""
 
 class PlacerServicer(metaclass=_abc_1.ABCMeta):
     """The placer's API: request and release GPUs, watch the fleet, and administer it.
@@ -441,6 +453,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Sweep, _abc.Awaitable[_placer_pb2.Sweep]]:
         """Changes a live sweep's cap, or the terms of its live jobs. After an error, the other jobs may have been changed."""
+
+    @_abc_1.abstractmethod
+    def CancelSweep(
+        self,
+        request: _placer_pb2.SweepRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Sweep, _abc.Awaitable[_placer_pb2.Sweep]]:
+        """Ends a sweep's live jobs with the result `cancelled`. It waits for no agent, and a repeat does no harm."""
 
     @_abc_1.abstractmethod
     def CreateBooking(
@@ -729,5 +749,21 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Overview, _abc.Awaitable[_placer_pb2.Overview]]:
         """Returns one page of what the dashboard shows."""
+
+    @_abc_1.abstractmethod
+    def GetDetail(
+        self,
+        request: _placer_pb2.DetailRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Detail, _abc.Awaitable[_placer_pb2.Detail]]:
+        """Returns one grant, sweep or host, as its page in the dashboard shows it, with what the caller may do to it."""
+
+    @_abc_1.abstractmethod
+    def ListJobs(
+        self,
+        request: _placer_pb2.JobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.JobList, _abc.Awaitable[_placer_pb2.JobList]]:
+        """Returns one page of a user's or a sweep's running, waiting or ended jobs."""
 
 def add_PlacerServicer_to_server(servicer: PlacerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
