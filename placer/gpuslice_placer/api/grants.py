@@ -21,7 +21,9 @@ from gpuslice_placer.engine.lifecycle.results import with_exit_code
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.steps import OutOfSteps
 from gpuslice_placer.permissions import Caller
+from gpuslice_placer.views import freshness
 from gpuslice_placer.views.grants import View, grant_view, reason_view
+from gpuslice_placer.views.warnings import fleet_warnings, grant_warnings
 from gpuslice_placer.writer.pacer import Steps, mapped
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput, Blocked, Unavailable
@@ -53,12 +55,14 @@ class GrantApi:
         return grant_view(self._writer.engine.state, grant)
 
     async def view_with_forecast(self, grant: Grant, caller: Caller | None = None) -> View:
-        """Return the same, and for a pending grant also its place in line and its expected start.
+        """Return the same with any warnings, and for a pending grant its place in line and its expected start.
 
         A caller who submitted the grant is also told if its queue could never admit it, and what they could ask for.
         """
         engine = self._writer.engine
         view = self.view(grant)
+        view["freshness"] = freshness.of_grant(engine.state, grant)
+        view["warnings"] = grant_warnings(self._writer, grant)
         if caller and caller.user in (grant.user, grant.submitted_by):
             view["never_admitted"] = never_admitted(engine, grant, caller.queue_access(engine.config, grant.user))
         (view,) = await self._live.with_forecast([view])
@@ -236,7 +240,8 @@ class GrantApi:
         slots, hosts, reason = await self._writer.searcher.ask(
             lambda engine: handlers.capacity(engine, submission.request, submission.user)
         )
-        return {"slots": slots, "hosts": hosts, "reason": reason_view(reason)}
+        warnings = await self._writer.pacer.run(fleet_warnings(self._writer))
+        return {"slots": slots, "hosts": hosts, "reason": reason_view(reason), "warnings": warnings}
 
     async def search(
         self,
