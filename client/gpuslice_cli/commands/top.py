@@ -1,6 +1,6 @@
 """The `top` command: the dashboard in a terminal.
 
-This file handles keys and paging. `render/top_screens.py` draws the views.
+This file handles keys and paging. `top_feed.py` fetches the pages, and `render/top_screens.py` draws the views.
 """
 
 import os
@@ -9,31 +9,34 @@ import select
 import signal
 import sys
 import termios
+import time
 import tty
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
 import click
 from rich.console import Console, Group
 from rich.live import Live
-from rich.segment import SegmentLines
+from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
 from gpuslice._models import Overview
 from gpuslice._sync import Client
 from gpuslice_cli import options
+from gpuslice_cli.commands.top_feed import Choice, Feed
 from gpuslice_cli.render.fleet import terminal
+from gpuslice_cli.render.reflow import Phrases
 from gpuslice_cli.render.text import print_json
 from gpuslice_cli.render.top_screens import VIEWS, Renderables, summary, warning_lines
-from gpuslice_shared.base.errors import BadInput, Unavailable
+from gpuslice_shared.base.errors import BadInput
 from gpuslice_shared.base.units import parse_duration
 from gpuslice_shared.spec.request import Request
 
 _HOSTS_PER_PAGE = 8
 _ROWS_PER_PAGE = 40
 _MAX_PAGE_SIZE = 200
-_HEADER_LINES = 3
 _MAX_FILTER_LENGTH = 256
 _MIN_INTERVAL_S = 0.1
 
@@ -61,13 +64,20 @@ class _Screen:
     fits: str | None = None  # Only hosts with room for this size are shown.
     idle: bool = False  # Only hosts with an idle grant are shown.
     typed_size: str | None = None  # The next `fits`, while the user types it.
+    paused: bool = False  # Nothing is redrawn, since that would end a selection in the terminal.
 
     @property
     def page_size(self) -> int:
         return _HOSTS_PER_PAGE if VIEWS[self.view].part in ("hosts", "plan") else _ROWS_PER_PAGE
 
+    @property
+    def choice(self) -> Choice:
+        """All that decides which page is fetched."""
+        return self.view, self.filter, self.offset, self.fits, self.idle
+
     def handle_key(self, key: str, matching: int) -> bool:
         """Apply a key, given the count of items that match the filter. Return False if the key means quit."""
+        was_paused, self.paused = self.paused, False
         if self.editing_filter:
             self._edit_filter(key)
         elif self.typed_size is not None:
@@ -88,6 +98,8 @@ class _Screen:
         elif key == "i" and self.view == "gpus":
             self.idle = not self.idle
             self._go_to(0)
+        elif key == "z":
+            self.paused = not was_paused
         elif key == "q":
             return False
         return True
@@ -99,7 +111,7 @@ class _Screen:
         elif key in _BACKSPACE:
             self.filter = self.filter[:-1]
         else:
-            typed = key if key.isprintable() else ""
+            typed = "" if key in _ENTER or key.startswith(_ESCAPE) else _as_filter(key)
             self.filter = (self.filter + typed)[:_MAX_FILTER_LENGTH]
         if key == _ESCAPE or key in _ENTER:
             self.editing_filter = False
@@ -139,35 +151,50 @@ class _Screen:
         self.offset = offset
         self.first_line = 0
 
-    def render(self, console: Console, page: Overview, problem: str | None) -> Group:
-        """Return the whole screen: three header lines, any warnings, and as many of the page's lines as fit."""
-        body = Group(*self.body(page))
-        lines = console.render_lines(body, console.options.update(height=None))
-        warnings = console.render_lines(Group(*warning_lines(page)), console.options.update(height=None))
-        height = max(1, console.height - _HEADER_LINES - len(warnings))
+    def render(self, console: Console, feed: Feed) -> list[list[Segment]]:
+        """Return the whole screen's lines: the header with any warnings, and as many of the page's lines as fit."""
+        tabs = [Text(f" {key} {name} ", "reverse" if name == self.view else "") for key, name in _VIEW_KEYS.items()]
+        header = [summary(feed.page.totals), Phrases(tabs, gap=""), self._key_help(feed), *warning_lines(feed.page)]
+        received = time.strftime("%H:%M:%S", time.localtime(feed.received_at))
+        if feed.problem:
+            header.append(Text(f"{feed.problem} The figures are from {received}, and may be out of date.", "bold red"))
+        if self.paused:
+            header.append(Text(f"Paused with the figures of {received}. Press any key to go on.", "reverse"))
+        any_height = console.options.update(height=None)
+        header_lines = console.render_lines(Group(*header), any_height)
+        if not self._can_show(feed):
+            instead = "This cannot be shown until the placer answers." if feed.problem else "Loading..."
+            return header_lines + console.render_lines(Text(instead), any_height)
+
+        lines = console.render_lines(Group(*self.body(feed.page)), any_height)
+        height = max(1, console.height - len(header_lines))
         self.first_line = min(self.first_line, max(0, len(lines) - height))
-        visible = lines[self.first_line : self.first_line + height]
+        return header_lines + lines[self.first_line : self.first_line + height]
 
-        tabs = [(f" {key} {name} ", "reverse" if name == self.view else "") for key, name in _VIEW_KEYS.items()]
-        status = Text(problem, "red") if problem else Text(self._key_help(page))
-        header = [summary(page.totals), Text.assemble(*tabs), status]
-        for text in header:
-            text.no_wrap = True
-        return Group(*header, SegmentLines(warnings + visible, new_lines=True))
+    def _can_show(self, feed: Feed) -> bool:
+        """Whether the feed's page is the chosen one, or is of the same view and about to be replaced by it."""
+        return feed.choice == self.choice or (feed.choice[0] == self.view and not feed.problem)
 
-    def _key_help(self, page: Overview) -> str:
+    def _key_help(self, feed: Feed) -> Phrases:
         """Return the line that gives the page's position, the keys and the filter."""
         if self.typed_size is not None:
-            return f"Where would this fit: {self.typed_size}_  {_size_problem(self.typed_size) or 'Enter: ask'}"
-        position = ""
-        if page.matching:
+            question = f"Where would this fit: {self.typed_size}_"
+            return Phrases([Text(question), Text(_size_problem(self.typed_size) or "Enter: ask")], gap="  ")
+        page = feed.page
+        phrases = ["n, p: page", "arrows: scroll", "z: pause", "q: quit"]
+        if page.matching and self._can_show(feed):
             last = min(page.matching, page.offset + self.page_size)
-            position = f"{page.offset + 1} to {last} of {page.matching:,}"
-        filter_text = f"{self.filter}_" if self.editing_filter else self.filter or ": filter"
-        keys = "n, p: page  arrows: scroll  q: quit"
+            phrases.insert(0, f"{page.offset + 1} to {last} of {page.matching:,}")
         if self.view == "gpus":
-            keys += f"  f: fit{f's {self.fits}' if self.fits else ''}  i: idle{' only' if self.idle else ''}"
-        return f"{position}  {keys}  /{filter_text}"
+            phrases.append(f"f: fits {self.fits}" if self.fits else "f: fit")
+            phrases.append("i: idle only" if self.idle else "i: idle")
+        phrases.append(f"/{self.filter}_" if self.editing_filter else f"/{self.filter or ': filter'}")
+        return Phrases([Text(phrase) for phrase in phrases], gap="  ")
+
+
+def _as_filter(text: str) -> str:
+    """Return pasted text as a filter: a tab or a line's end separates words, and invisible characters are dropped."""
+    return "".join(" " if each.isspace() else each for each in text if each.isspace() or each.isprintable())
 
 
 def _size_problem(typed: str) -> str | None:
@@ -191,7 +218,7 @@ def top(view: str, words: str, fits: str | None, idle: bool, interval: float, on
     """Watch what is granted and what is really used."""
     if (fits or idle) and view != "gpus":
         raise click.UsageError("--fits and --idle are for the view gpus")
-    screen = _Screen(view, words, fits=fits, idle=idle)
+    screen = _Screen(view, _as_filter(words), fits=fits, idle=idle)
     if not (once or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
         _run_interactively(screen, max(_MIN_INTERVAL_S, interval))
         return
@@ -208,27 +235,34 @@ def top(view: str, words: str, fits: str | None, idle: bool, interval: float, on
 
 
 def _run_interactively(screen: _Screen, interval: float) -> None:
-    """Fetch and redraw the page after each key and each `interval`, until the user quits."""
+    """Take over the terminal, and show the chosen page, fetched anew after each `interval`, until the user quits."""
     # SIGTERM now raises KeyboardInterrupt, as Ctrl-C does, so that the terminal's settings are restored.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Client(patience=0) as client:
-        page = _fetch_page(client, screen)
-        view_of_page = screen.view
-        problem = None
-        with _unbuffered_keys(), Live(console=terminal(), screen=True, auto_refresh=False) as live:
-            while True:
-                live.update(screen.render(live.console, page, problem), refresh=True)
-                has_input = select.select([sys.stdin], [], [], interval)[0]
-                if has_input and not _handle_input(screen, page):
-                    return
-                try:
-                    page = _fetch_page(client, screen)
-                    view_of_page = screen.view
-                    problem = None
-                except Unavailable as error:
-                    screen.view = view_of_page  # The last page holds only its own view's data.
-                    problem = f"{error}; this is how it last stood"
-                screen.offset = page.offset
+        feed = Feed(_fetch_page(client, screen), screen.choice, interval)
+        # The client is closed before the feed, which would otherwise wait for a call to a hung placer.
+        with closing(feed), closing(client), _unbuffered_keys():
+            _follow(screen, feed, client)
+
+
+def _follow(screen: _Screen, feed: Feed, client: Client) -> None:
+    """Redraw the screen whenever a key or a page changes it, until the user quits."""
+    drawn = None
+    with Live(console=terminal(), screen=True, auto_refresh=False) as live:
+        while True:
+            timeout = None
+            if not screen.paused:
+                # The call's thread gets a copy of the screen, which the keys go on changing.
+                timeout = feed.advance(screen.choice, partial(_fetch_page, client, replace(screen)))
+            if feed.choice == screen.choice:
+                screen.offset = feed.page.offset  # The placer moves an offset that is past the end.
+            lines = screen.render(live.console, feed)
+            if lines != drawn:
+                live.update(SegmentLines(lines, new_lines=True), refresh=True)
+                drawn = lines
+            ready = select.select([sys.stdin] if screen.paused else [sys.stdin, feed], [], [], timeout)[0]
+            if sys.stdin in ready and not _handle_input(screen, feed.page):
+                return
 
 
 def _fetch_page(client: Client, screen: _Screen) -> Overview:

@@ -14,6 +14,7 @@ from gpuslice._models import Gpu, Grant, Holding, Overview, Totals, WaitingSweep
 from gpuslice_cli.render.fleet import COLOURS, cells_of_span, describe_mode, host_heading, host_problems, make_table
 from gpuslice_cli.render.freshness import UNKNOWN, freshness_of
 from gpuslice_cli.render.plan_chart import draw_chart, live_chart, live_notes
+from gpuslice_cli.render.reflow import Phrases, TableOrCards
 from gpuslice_cli.render.tables import NOBODY_NOISY, noisy_table, queue_table, service_row
 from gpuslice_cli.render.top_notes import describe_room, describe_tags, host_notes
 from gpuslice_shared.base.units import counted, format_duration
@@ -101,24 +102,24 @@ def _bar(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int) -> Text:
     return Text.assemble(*cells, " " * (_BAR_WIDTH - bar_width), no_wrap=True)
 
 
-def _gpu_line(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int, freshness: str) -> Text:
+def _gpu_line(gpu: Gpu, holdings: Sequence[Holding], largest_mib: int, freshness: str) -> Phrases:
     """Return a GPU's index, room, mode, bar and utilisation, and then each holder's used and granted GiB."""
     utilization = "" if gpu.utilization is None else f"{gpu.utilization}%"
     if freshness == UNKNOWN:
         utilization = _UNKNOWN
-    line = Text(f"{gpu.index:>3} {describe_room(gpu):>19}  {describe_mode(gpu):<9} ")
-    line.append(_bar(gpu, holdings, largest_mib))
-    line.append(f" {utilization:>4}")
+    phrases = [
+        Text(f"{gpu.index:>3} {describe_room(gpu):>19}  {describe_mode(gpu):<9}"),
+        Text.assemble(_bar(gpu, holdings, largest_mib), f" {utilization:>4}"),
+    ]
     if freshness == "old":
-        line.append(" (old)")
+        phrases.append(Text("(old)"))
     for holding, colour in _with_colours(holdings):
         used = _UNKNOWN if UNKNOWN in (freshness, holding.freshness) else f"{holding.used_mib / 1024:.0f}"
-        line.append(f" {holding.name} ({holding.user}) {used}/{holding.memory_mib / 1024:.0f}", colour)
+        phrases.append(Text(f"{holding.name} ({holding.user}) {used}/{holding.memory_mib / 1024:.0f}", colour))
     if freshness != "live":
-        line.stylize("dim")
-    line.no_wrap = True
-    line.overflow = "ellipsis"
-    return line
+        for phrase in phrases:
+            phrase.stylize("dim")
+    return Phrases(phrases, indent=4)
 
 
 def _gpus_view(page: Overview) -> Renderables:
@@ -144,13 +145,13 @@ def _links_view(page: Overview) -> Renderables:
 
 
 def _queues_view(page: Overview) -> Renderables:
-    yield make_table(*queue_table(page.queues))
+    yield TableOrCards(*queue_table(page.queues))
 
 
 def _waiting_view(page: Overview) -> Renderables:
     sweeps = {folded.job: folded for folded in page.waiting_sweeps}
     rows = [_waiting_row(grant, sweeps.get(grant.id), page.at) for grant in page.waiting]
-    yield make_table(("Request", "User", "Queue", "Place", "Waited", "Starts", "Why"), rows)
+    yield TableOrCards(("Request", "User", "Queue", "Place", "Waited", "Starts", "Why"), rows)
 
 
 def _waiting_row(grant: Grant, folded: WaitingSweep | None, now: float) -> tuple[str, ...]:
@@ -168,7 +169,7 @@ def _waiting_row(grant: Grant, folded: WaitingSweep | None, now: float) -> tuple
 
 
 def _services_view(page: Overview) -> Renderables:
-    yield make_table(("Service", "User", "State", "Ready", "Why"), [service_row(each) for each in page.services])
+    yield TableOrCards(("Service", "User", "State", "Ready", "Why"), [service_row(each) for each in page.services])
 
 
 def _plan_view(page: Overview) -> Renderables:
@@ -182,7 +183,7 @@ def _plan_view(page: Overview) -> Renderables:
 
 
 def _noisy_view(page: Overview) -> Renderables:
-    yield make_table(*noisy_table(page.holdings))
+    yield TableOrCards(*noisy_table(page.holdings))
 
 
 class View(NamedTuple):
