@@ -6,7 +6,9 @@
 // - `key`: the number key that chooses it, if any;
 // - `list`, if it shows a part of the overview: that `part`, the page's `limit`, and the text for an `empty` list.
 //   The frame then draws the filter and the pager, and renders the view only when `page` has items of that part.
-//   Otherwise `page` may be null, and is good only for its `totals` and `at`.
+//   A list with filters of its own has their `Controls`, `fields(address)` for the request, and `whyEmpty(address)`.
+//   Without `list`, `page` may be null, and is good only for its `totals` and `at`.
+import { gpuFilterFields, GpuFilters, whyNoGpus } from "./views/gpu_filters.js";
 import { Gpus } from "./views/gpus.js";
 import { Links } from "./views/links.js";
 import { Noisy } from "./views/noisy.js";
@@ -23,7 +25,10 @@ export const GROUPS = ["Fleet", "Work", "Schedule", "Reports"];
 export const ROUTES = [
   {
     name: "hosts", title: "GPUs", View: Gpus, group: "Fleet", key: "1",
-    list: { part: "hosts", limit: 24, empty: NO_HOSTS },
+    list: {
+      part: "hosts", limit: 24, empty: NO_HOSTS,
+      Controls: GpuFilters, fields: gpuFilterFields, whyEmpty: whyNoGpus,
+    },
   },
   {
     name: "links", title: "Links", View: Links, group: "Fleet", key: "2",
@@ -35,7 +40,7 @@ export const ROUTES = [
   },
   {
     name: "waiting", title: "Waiting", View: Waiting, group: "Work", key: "4",
-    list: { part: "waiting", limit: 50, empty: "No request waits." },
+    list: { part: "waiting", limit: 50, empty: "No request waits.", fields: () => ({ foldSweeps: true }) },
   },
   {
     name: "services", title: "Services", View: Services, group: "Work", key: "5",

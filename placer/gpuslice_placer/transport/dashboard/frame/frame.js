@@ -29,7 +29,10 @@ function Problem({ poll }) {
 
 function ListView({ route, address, page, error }) {
   if (!page) return html`<${Pending} error=${error} />`;
-  if (!page.matching) return html`<${Empty}>${address.filter ? "Nothing matches the filter." : route.list.empty}<//>`;
+  if (!page.matching) {
+    const usual = address.filter ? "Nothing matches the filter." : route.list.empty;
+    return html`<${Empty}>${route.list.whyEmpty?.(address) ?? usual}<//>`;
+  }
   return html`<${route.View} page=${page} address=${address} />`;
 }
 
@@ -63,6 +66,7 @@ export function Frame({ address }) {
               ${route.list && html`
                 <${Filter} text=${address.filter} />
                 <${Pager} page=${page} limit=${route.list.limit} />`}
+              ${route.list?.Controls && html`<${route.list.Controls} address=${address} />`}
             </div>
             <div id="view" key=${viewKey} data-view=${route.name}>
               ${route.list

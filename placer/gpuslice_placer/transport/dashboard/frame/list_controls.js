@@ -8,11 +8,11 @@ const MAX_FILTER_LENGTH = 256;
 const MAX_OFFSET = 10 ** 9;
 
 // Returns the request to GetOverview for a list, within the placer's limits, whatever was pasted or put in the address.
-export function listRequest({ part, limit }, address) {
+export function listRequest({ part, limit, fields }, address) {
   // Text that is copied from a table or a chat comes with tabs and invisible characters.
   const words = (address.filter ?? "").replace(/\p{Cf}/gu, "").replace(/[\p{C}\p{Z}]+/gu, " ").trim();
   const offset = Math.min(MAX_OFFSET, Math.max(0, parseInt(address.offset) || 0));
-  return { part, limit, offset, filter: [...words].slice(0, MAX_FILTER_LENGTH).join("") };
+  return { part, limit, offset, filter: [...words].slice(0, MAX_FILTER_LENGTH).join(""), ...fields?.(address) };
 }
 
 export function Filter({ text = "" }) {
@@ -28,7 +28,7 @@ export function Filter({ text = "" }) {
 
   return html`
     <input id="filter" ref=${field} type="search" value=${text} maxlength=${MAX_FILTER_LENGTH} aria-label="Filter"
-      aria-keyshortcuts="/" placeholder="Filter: host, model, user, grant, rack=r1" onInput=${type}
+      aria-keyshortcuts="/" placeholder="Filter: host, model, user, grant, tag, rack=r1" onInput=${type}
       onBlur=${() => (hasHistoryEntry.current = false)}
       onKeyDown=${(event) => ["Escape", "Enter"].includes(event.key) && event.target.blur()} />`;
 }

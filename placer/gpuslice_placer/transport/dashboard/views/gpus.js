@@ -1,9 +1,11 @@
 // The view of each host's GPUs, with what is granted on them and what is really used.
 import { HostHeading } from "../components/host_heading.js";
 import { Problems } from "../components/states.js";
+import { tagTexts } from "../components/tags.js";
 import { Bar, Legend, Slice } from "../draw.js";
 import { figure, size } from "../format.js";
-import { addStyles, html, useState } from "../ui.js";
+import { addStyles, classes, html, useState } from "../ui.js";
+import { describeIdle, GpuMarks, holderOf, HostNotes, Room } from "./gpu_notes.js";
 
 addStyles(import.meta.url);
 
@@ -13,6 +15,7 @@ const LEGEND = [
   { text: "outside any slot", kind: "outside" },
   { text: "idle MIG instance", kind: "standing" },
   { text: "noisy neighbour", kind: "noisy" },
+  { text: "idle grant", kind: "idle" },
 ];
 
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
@@ -20,14 +23,16 @@ const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 // Identifies a holding from one refresh to the next, so that the focus stays on it.
 const keyOf = (held) => JSON.stringify([held.gpu, held.user, held.name, held.migStart]);
 
-function describe(held) {
+function describe(held, holder) {
   const busy = held.utilization == null ? "" : `, ${held.utilization}% of the SMs`;
   const use = `uses ${size(held.usedMib)} of ${size(held.memoryMib)}${busy}`;
-  return `${held.name} of ${held.user}, ${held.migProfile ?? held.isolation}: ${use}. ${held.noisy ?? ""}`;
+  const facts = [use, describeIdle(holder), ...tagTexts(holder?.tags)].filter(Boolean).join("; ");
+  return `${held.name} of ${held.user}, ${held.migProfile ?? held.isolation}: ${facts}. ${held.noisy ?? ""}`;
 }
 
 // A MIG instance lies at its own slices. Other holdings, and memory that no slot covers, are stacked from the left.
-function GpuBar({ gpu, holdings, onFocusHolding }) {
+// The bar's length is to scale, and the fleet's largest GPU fills the row.
+function GpuBar({ page, gpu, holdings, onFocusHolding }) {
   const migSlices = Math.max(0, ...gpu.migProfiles.map((profile) => profile.slices));
   const usableMib = gpu.usableMib || sum(gpu.migInstances.map((instance) => instance.memoryMib)) || 1;
   const idleInstances = gpu.migInstances
@@ -42,18 +47,22 @@ function GpuBar({ gpu, holdings, onFocusHolding }) {
     const start = isInstance ? held.migStart / migSlices : stacked;
     const length = isInstance ? held.migSlices / migSlices : held.memoryMib / usableMib;
     stacked += length;
+    const holder = holderOf(page, held);
+    const idle = describeIdle(holder);
     return html`
-      <${Slice} key=${keyOf(held)} kind=${held.noisy && "noisy"} label=${held.name} words=${describe(held)}
-        start=${start} length=${length} filled=${held.usedMib / (held.memoryMib || 1)} tabindex="0"
-        onFocus=${() => onFocusHolding(keyOf(held))} onBlur=${() => onFocusHolding(null)}>
-        <small> ${held.user}</small>
+      <${Slice} key=${keyOf(held)} kind=${classes(held.noisy && "noisy", idle && "idle")} label=${held.name}
+        words=${describe(held, holder)} start=${start} length=${length} filled=${held.usedMib / (held.memoryMib || 1)}
+        tabindex="0" onFocus=${() => onFocusHolding(keyOf(held))} onBlur=${() => onFocusHolding(null)}>
+        <small> ${held.user}${idle && ` · ${idle}`}</small>
       <//>`;
   });
 
   const outside = gpu.outsideMib > 0 && !gpu.migEnabled && html`
     <${Slice} kind="outside" words="${size(gpu.outsideMib)} outside any slot" start=${stacked}
       length=${gpu.outsideMib / usableMib} />`;
-  return html`<${Bar}>${idleInstances}${granted}${outside}<//>`;
+  const scale = usableMib > 1 ? usableMib / (page?.totals.largestGpuMib || usableMib) : 1;
+  return html`
+    <div class="to-scale" style=${{ width: `${100 * scale}%` }}><${Bar}>${idleInstances}${granted}${outside}<//></div>`;
 }
 
 function modeOf(gpu) {
@@ -69,19 +78,19 @@ function summary(gpu, holdings) {
   return [modeOf(gpu), memory, gpu.utilization != null && `${gpu.utilization}%`].filter(Boolean).join(" · ");
 }
 
-function GpuRow({ gpu, holdings, onFocusHolding }) {
+function GpuRow({ page, host, gpu, holdings, onFocusHolding }) {
   return html`
     <div class="gpu">
       <span class="faint">${gpu.index}</span>
-      <${GpuBar} gpu=${gpu} holdings=${holdings} onFocusHolding=${onFocusHolding} />
-      <span class="faint summary">${summary(gpu, holdings)}</span>
+      <${GpuBar} page=${page} gpu=${gpu} holdings=${holdings} onFocusHolding=${onFocusHolding} />
+      <span class="faint summary"><${Room} gpu=${gpu} /> ${summary(gpu, holdings)}</span>
+      <${GpuMarks} page=${page} host=${host} gpu=${gpu} />
     </div>`;
 }
 
 function problemsOf(host, holdings) {
   const ofGpus = host.gpus.flatMap((gpu) => {
-    const cordon = gpu.cordoned && (gpu.note ? `cordoned (${gpu.note})` : "cordoned");
-    const texts = [cordon, gpu.problem, ...gpu.migInstances.map((instance) => instance.problem)];
+    const texts = [gpu.problem, ...gpu.migInstances.map((instance) => instance.problem)];
     return texts.filter(Boolean).map((text) => `GPU ${gpu.index}: ${text}`);
   });
   const noisy = holdings.filter((held) => held.noisy).map((held) => `GPU ${held.gpu}, ${held.name}: ${held.noisy}`);
@@ -89,7 +98,8 @@ function problemsOf(host, holdings) {
 }
 
 // One host with a bar for each GPU. The holding that has the focus is described below them.
-export function HostPanel({ host, holdings }) {
+// `page` is the overview that the host is from.
+export function HostPanel({ page, host, holdings }) {
   const [focusedKey, setFocusedKey] = useState(null);
   const focused = holdings.find((held) => keyOf(held) === focusedKey);
   return html`
@@ -97,9 +107,10 @@ export function HostPanel({ host, holdings }) {
       <${HostHeading} host=${host} />
       ${host.gpus.map((gpu) => html`
         <${GpuRow} key=${gpu.index} gpu=${gpu} holdings=${holdings.filter((held) => held.gpu === gpu.index)}
-          onFocusHolding=${setFocusedKey} />`)}
+          page=${page} host=${host} onFocusHolding=${setFocusedKey} />`)}
+      <${HostNotes} page=${page} host=${host} holdings=${holdings} />
       <${Problems} texts=${problemsOf(host, holdings)} />
-      <p class="faint note detail">${focused && describe(focused)}</p>
+      <p class="faint note detail">${focused && describe(focused, holderOf(page, focused))}</p>
     </section>`;
 }
 
@@ -107,7 +118,10 @@ export function Gpus({ page }) {
   const holdingsOn = (host) => page.holdings.filter((held) => held.host === host.name);
   return html`
     <div class="panels">
-      ${page.hosts.map((host) => html`<${HostPanel} key=${host.name} host=${host} holdings=${holdingsOn(host)} />`)}
+      ${page.hosts.map((host) => html`
+        <${HostPanel} key=${host.name} page=${page} host=${host} holdings=${holdingsOn(host)} />`)}
     </div>
-    <${Legend} entries=${LEGEND}>Beside each bar: used/granted memory, and how busy the SMs are.<//>`;
+    <${Legend} entries=${LEGEND}>
+      Bars are to scale. Beside each: what is free, used/granted memory, and how busy the SMs are.
+    <//>`;
 }

@@ -31,19 +31,30 @@ function usersOf(queue) {
   return queue.users.filter((user) => user.used).map((user) => `${user.name} ${figure(user.used)}`).join(", ");
 }
 
+// The queue's name, over its quota for each model of GPU that has one.
+function nameAndModels(queue, depth) {
+  const line = ({ model, used, quota, limit }) => html`
+    <div class="faint">
+      ${model}: ${figure(used)} used, quota ${figure(quota)}${limit != null && `, limit ${figure(limit)}`}
+    </div>`;
+  return html`<div style=${{ paddingLeft: `${depth}em` }}>${queue.name}${queue.models.map(line)}</div>`;
+}
+
 export function Queues({ page }) {
   const depths = depthsOf(page.queues);
   const most = Math.max(1, ...page.queues.map((queue) => Math.max(queue.used, queue.quota ?? 0)));
   const number = (title, field) => ({ title, numeric: true, cell: (queue) => figure(queue[field]) });
   const columns = [
-    { title: "Queue", cell: (queue) => "\u2003".repeat(depths.get(queue.name)) + queue.name },
+    { title: "Queue", cell: (queue) => nameAndModels(queue, depths.get(queue.name)) },
     { title: "GPUs", wide: true, cell: (queue) => html`<${UseBar} queue=${queue} most=${most} />` },
     number("Quota", "quota"),
     number("Limit", "limit"),
+    number("Weight", "weight"),
     number("Fair share", "fairShare"),
     number("Used", "used"),
     number("Borrowed", "borrowed"),
     number("Waiting", "waiting"),
+    number("Waiting GPUs", "waitingGpus"),
     { title: "Who", cell: usersOf },
   ];
   return html`
