@@ -35,6 +35,7 @@ PRINTS = {
     "howto/laptop": ["trained with 20480", "nothing has failed", "2 commands"],
     "howto/notebook": ["kernel with 10240", "12 GiB", "jupyter lab with 10240"],
     "howto/sweep": ["4 commands", "==> search-4 <==", "--lr 0.01 --seed 1", "nothing has failed"],
+    "http": ['"state":"active"', '"state":"released"', '"snapshot":', "no grant is named 'nothing'"],
     "install": ["GPU-"],
     "integration": ["docker run --rm --cgroup-parent", "podman run --cgroup-parent"],
     "jobs": ["trained with 20480", "3 commands", "2 commands", "trained with 40960", "rank 1"],

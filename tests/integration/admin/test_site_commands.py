@@ -36,6 +36,7 @@ def test_init_keeps_an_earlier_configs_queues_tokens_and_comments(tmp_path):
     config = files.load(PlacerConfig, tmp_path / "placer.yaml")
     assert ([token.role for token in config.tokens], list(config.queues)) == (["user", "admin"], ["a"])
     assert (config.broker.address, config.tls.cert) == (("ctl:8883",), tmp_path / "placer.pem")
+    assert config.http_api
     assert "# ours" in (tmp_path / "placer.yaml").read_text()
     assert (tmp_path / "placer.yaml.before-init").read_text() == old % ("a" * 64)
 
