@@ -237,6 +237,22 @@ class AsyncClient:
     async def waste(self, *, since: float | None = None, until: float | None = None) -> Waste:
         return await self._run(self._flows.waste(since, until))
 
+    async def report_csv(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        by: Sequence[str] = (),
+        queue: str | None = None,
+        month: str | None = None,
+    ) -> str:
+        keys = [by] if isinstance(by, str) else by
+        fields = {"since": since, "until": until, "by": keys, "queue": queue, "month": month}
+        return await self._run(self._flows.export_report("usage", fields))
+
+    async def waste_csv(self, *, since: float | None = None, until: float | None = None) -> str:
+        return await self._run(self._flows.export_report("waste", {"since": since, "until": until}))
+
     async def overview(
         self,
         part: str = "hosts",

@@ -359,6 +359,7 @@ class Identity:
     queue_problem: str | None  # Why such a request would be refused.
     max_priority: int | None
     http_api: bool = False  # Whether the placer serves the HTTP API.
+    max_booking: dict[str, float] = field(default_factory=dict)  # GPU-hours, for each queue in which they may book.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -735,6 +736,7 @@ class BookingFields(TypedDict, total=False):
     until: str | float | date | None
     note: str
     time_zone: str | None
+    dry_run: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -403,6 +403,13 @@ class Flows:
     def waste(self, since: float | None, until: float | None) -> Flow[_models.Waste]:
         return self._model("GetWaste", build_message(pb.WasteRequest, {"since": since, "until": until}), None)
 
+    def export_report(self, report: str, fields: Mapping[str, object]) -> Flow[str]:
+        """Return a report as CSV. `report` is the field of `ExportReportRequest` that `fields` fill."""
+        kind = pb.WasteRequest if report == "waste" else pb.ReportRequest
+        message = build_message(pb.ExportReportRequest, {report: build_message(kind, fields)})
+        answer = yield from self.call("ExportReport", message, None)
+        return str(answer.csv)
+
     def overview(self, **fields: object) -> Flow[_models.Overview]:
         return self._model("GetOverview", build_message(pb.OverviewRequest, fields))
 

@@ -269,6 +269,24 @@ class Client:
         """Return the idle and oversized grants of a period, and those that now take more than their share of a GPU."""
         return self._run(self._flows.waste(since, until))
 
+    def report_csv(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        by: Sequence[str] = (),
+        queue: str | None = None,
+        month: str | None = None,
+    ) -> str:
+        """Return the rows of `report` as CSV."""
+        keys = [by] if isinstance(by, str) else by
+        fields = {"since": since, "until": until, "by": keys, "queue": queue, "month": month}
+        return self._run(self._flows.export_report("usage", fields))
+
+    def waste_csv(self, *, since: float | None = None, until: float | None = None) -> str:
+        """Return the grants of `waste` as CSV."""
+        return self._run(self._flows.export_report("waste", {"since": since, "until": until}))
+
     def overview(
         self,
         part: str = "hosts",

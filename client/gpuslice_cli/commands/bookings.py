@@ -40,11 +40,14 @@ def _print_booking(found: Booking, *, as_json: bool) -> None:
 @click.option("--until", metavar="WHEN", help="The last day or time at which a repeat may start.")
 @click.option("--time-zone", metavar="ZONE", help="Such as Europe/Berlin.  [default: yours]")
 @click.option("--note", default="", help="What it is for.")
+@click.option("--dry-run", is_flag=True, help="Only show what would be booked, or why it cannot be.")
 @options.as_json
 def create(name: str, as_json: bool, **flags: Any) -> None:
     """Book GPUs, and list the running work that is in the way."""
     with Client() as client:
         _print_booking(client.create_booking(name, **options.given(flags)), as_json=as_json)
+    if flags["dry_run"]:
+        click.echo("This was a dry run, so nothing was booked.", err=True)
 
 
 @booking.command("list")

@@ -53,6 +53,11 @@ def _fields_except_name(message: Message) -> dict[str, Any]:
     return {key: value for key, value in fields_of(message).items() if key != "name"}
 
 
+def _report_arguments(message: pb.ReportRequest) -> dict[str, Any]:
+    optional = {field: _optional(message, field) for field in ("until", "queue", "month")}
+    return {"by": message.by, "since": message.since, **optional}
+
+
 def _raw_request(request: pb.Request) -> RawRequest:
     return RawRequest(partial(request_fields_of, request), request.ByteSize())
 
@@ -213,7 +218,8 @@ class PlacerService:
 
     @_unary
     async def CreateBooking(self, message: pb.CreateBookingRequest, caller: Caller) -> pb.Booking:
-        return pb.Booking(**await self._api.bookings.create(caller, fields_of(message)))
+        fields = {key: value for key, value in fields_of(message).items() if key != "dry_run"}
+        return pb.Booking(**await self._api.bookings.create(caller, fields, dry_run=message.dry_run))
 
     @_unary
     async def GetBooking(self, message: pb.BookingRef, caller: Caller) -> pb.Booking:
@@ -260,10 +266,7 @@ class PlacerService:
 
     @_unary
     async def GetReport(self, message: pb.ReportRequest, caller: Caller) -> bytes:
-        until = _optional(message, "until")
-        queue, month = _optional(message, "queue"), _optional(message, "month")
-        parts = await self._api.reports.report(caller, message.by, message.since, until, queue, month)
-        return await encode(pb.Report, parts)
+        return await encode(pb.Report, await self._api.reports.report(caller, **_report_arguments(message)))
 
     @_unary
     async def Defrag(self, message: pb.DefragRequest, caller: Caller) -> pb.DefragPlan:
@@ -374,6 +377,13 @@ class PlacerService:
     async def GetWaste(self, message: pb.WasteRequest, caller: Caller) -> bytes:
         since, until = _optional(message, "since"), _optional(message, "until")
         return await encode(pb.Waste, await self._api.reports.waste(caller, since, until))
+
+    @_unary
+    async def ExportReport(self, message: pb.ExportReportRequest, caller: Caller) -> pb.ReportExport:
+        if message.HasField("waste"):
+            since, until = _optional(message.waste, "since"), _optional(message.waste, "until")
+            return pb.ReportExport(csv=await self._api.reports.waste_csv(caller, since, until))
+        return pb.ReportExport(csv=await self._api.reports.report_csv(caller, **_report_arguments(message.usage)))
 
     @_unary
     async def GetOverview(self, message: pb.OverviewRequest, caller: Caller) -> bytes:

@@ -10,9 +10,9 @@ from gpuslice_placer.engine.model.gpu_hour_prices import PriceList
 from gpuslice_placer.engine.model.records import BOOKED, HOURS_ONLY, OUTSIDE, UNKNOWN_MODEL, Run
 from gpuslice_placer.views.costs import GPU_HOUR, MONEY, Item, Pricing
 from gpuslice_placer.views.grants import View
+from gpuslice_shared.base.report_csv import DEFAULT_KEYS
 
 KEYS = ("queue", "user", "name", "model")
-_DEFAULT_KEYS = ("queue", "user")
 _NO_GPU = "(none)"  # The model of work that had no GPU.
 _PERCENTILES = {"wait_p50_seconds": 50, "wait_p90_seconds": 90, "wait_p99_seconds": 99}
 _FEW_WAITS = 100  # Up to this number, sorting in Python is quicker than a call of numpy.
@@ -100,7 +100,7 @@ class UsageReport:
     def __init__(
         self, live: Iterable[Run], by: Sequence[str], since: float, until: float, price_lists: Sequence[PriceList] = ()
     ) -> None:
-        self.keys = tuple(key for key in dict.fromkeys(by or _DEFAULT_KEYS) if key != "model")
+        self.keys = tuple(key for key in dict.fromkeys(by or DEFAULT_KEYS) if key != "model")
         self._by_model = "model" in by
         self._live = deque(sorted(live, key=self._key_of))
         self._since = since

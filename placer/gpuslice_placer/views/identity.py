@@ -1,5 +1,6 @@
 """What `whoami` shows: who a caller is, and which queues they may use."""
 
+from gpuslice_placer.engine.bookings.allowance import hour_limits
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.views.grants import View
@@ -17,14 +18,16 @@ def identity_view(caller: Caller, config: SchedulerConfig, queue: str | None) ->
         access.require(queue)
     except (BadInput, Denied) as error:
         problem = str(error).removeprefix("queue: ")
+    queues = [] if caller.role == "viewer" else access.usable()
     return {
         "user": caller.user,
         "role": caller.role,
         "host": caller.host,
         "groups": sorted(caller.groups or ()),
         "groups_known": caller.groups is not None,
-        "queues": [] if caller.role == "viewer" else access.usable(),
+        "queues": queues,
         "default_queue": queue,
         "queue_problem": problem,
         "max_priority": caller.permits.max_priority,
+        "max_booking": {name: min(limits.values()) for name in queues if (limits := hour_limits(config, name))},
     }

@@ -2244,6 +2244,7 @@ class CreateBookingRequest(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     TIME_ZONE_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     user: _builtins.str
     """Without user, queue and maintenance, the booking is the caller's."""
@@ -2258,6 +2259,8 @@ class CreateBookingRequest(_message.Message):
     note: _builtins.str
     time_zone: _builtins.str
     """Such as "Europe/Berlin". The default is the placer's."""
+    dry_run: _builtins.bool
+    """The answer or refusal is the same, but nothing is booked."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -2276,10 +2279,11 @@ class CreateBookingRequest(_message.Message):
         until: _builtins.str | None = ...,
         note: _builtins.str = ...,
         time_zone: _builtins.str | None = ...,
+        dry_run: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_gpus", b"_gpus", "_queue", b"_queue", "_time_zone", b"_time_zone", "_until", b"_until", "_user", b"_user", "every", b"every", "gpus", b"gpus", "queue", b"queue", "time_zone", b"time_zone", "until", b"until", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_gpus", b"_gpus", "_queue", b"_queue", "_time_zone", b"_time_zone", "_until", b"_until", "_user", b"_user", "every", b"every", "for", b"for", "from", b"from", "gpus", b"gpus", "hosts", b"hosts", "maintenance", b"maintenance", "models", b"models", "name", b"name", "note", b"note", "queue", b"queue", "time_zone", b"time_zone", "until", b"until", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_gpus", b"_gpus", "_queue", b"_queue", "_time_zone", b"_time_zone", "_until", b"_until", "_user", b"_user", "dry_run", b"dry_run", "every", b"every", "for", b"for", "from", b"from", "gpus", b"gpus", "hosts", b"hosts", "maintenance", b"maintenance", "models", b"models", "name", b"name", "note", b"note", "queue", b"queue", "time_zone", b"time_zone", "until", b"until", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
     _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
@@ -3961,6 +3965,26 @@ class Identity(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MaxBookingEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     USER_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
@@ -3971,6 +3995,7 @@ class Identity(_message.Message):
     QUEUE_PROBLEM_FIELD_NUMBER: _builtins.int
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
     HTTP_API_FIELD_NUMBER: _builtins.int
+    MAX_BOOKING_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     role: _builtins.str
     host: _builtins.str
@@ -3990,6 +4015,10 @@ class Identity(_message.Message):
     def queues(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The queues that they may use."""
 
+    @_builtins.property
+    def max_booking(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The queues in which they may book, with the GPU-hours that each allows a user. Admins are not held to it."""
+
     def __init__(
         self,
         *,
@@ -4003,10 +4032,11 @@ class Identity(_message.Message):
         queue_problem: _builtins.str | None = ...,
         max_priority: _builtins.int | None = ...,
         http_api: _builtins.bool = ...,
+        max_booking: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "host", b"host", "max_priority", b"max_priority", "queue_problem", b"queue_problem"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "groups", b"groups", "groups_known", b"groups_known", "host", b"host", "http_api", b"http_api", "max_priority", b"max_priority", "queue_problem", b"queue_problem", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue", "_host", b"_host", "_max_priority", b"_max_priority", "_queue_problem", b"_queue_problem", "default_queue", b"default_queue", "groups", b"groups", "groups_known", b"groups_known", "host", b"host", "http_api", b"http_api", "max_booking", b"max_booking", "max_priority", b"max_priority", "queue_problem", b"queue_problem", "queues", b"queues", "role", b"role", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__default_queue: _TypeAlias = _typing.Literal["default_queue"]  # noqa: Y015
     _WhichOneofArgType__default_queue: _TypeAlias = _typing.Literal["_default_queue", b"_default_queue"]  # noqa: Y015
@@ -5609,6 +5639,51 @@ class WasteRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__until) -> _WhichOneofReturnType__until | None: ...
 
 Global___WasteRequest: _TypeAlias = WasteRequest  # noqa: Y015
+
+@_typing.final
+class ExportReportRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USAGE_FIELD_NUMBER: _builtins.int
+    WASTE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def usage(self) -> Global___ReportRequest: ...
+    @_builtins.property
+    def waste(self) -> Global___WasteRequest: ...
+    def __init__(
+        self,
+        *,
+        usage: Global___ReportRequest | None = ...,
+        waste: Global___WasteRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "usage", b"usage", "waste", b"waste"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "usage", b"usage", "waste", b"waste"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["usage", "waste"]  # noqa: Y015
+    _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
+
+Global___ExportReportRequest: _TypeAlias = ExportReportRequest  # noqa: Y015
+
+@_typing.final
+class ReportExport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CSV_FIELD_NUMBER: _builtins.int
+    csv: _builtins.str
+    def __init__(
+        self,
+        *,
+        csv: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["csv", b"csv"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportExport: _TypeAlias = ReportExport  # noqa: Y015
 
 @_typing.final
 class Waste(_message.Message):

@@ -313,6 +313,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.WasteRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Waste.FromString,
                 _registered_method=True)
+        self.ExportReport = channel.unary_unary(
+                '/gpuslice.v1.Placer/ExportReport',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportReportRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReportExport.FromString,
+                _registered_method=True)
         self.GetOverview = channel.unary_unary(
                 '/gpuslice.v1.Placer/GetOverview',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.OverviewRequest.SerializeToString,
@@ -721,6 +726,13 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExportReport(self, request, context):
+        """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetOverview(self, request, context):
         """Returns one page of what the dashboard shows.
         """
@@ -1014,6 +1026,11 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.GetWaste,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.WasteRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Waste.SerializeToString,
+            ),
+            'ExportReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportReport,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportReportRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReportExport.SerializeToString,
             ),
             'GetOverview': grpc.unary_unary_rpc_method_handler(
                     servicer.GetOverview,
@@ -2498,6 +2515,33 @@ class Placer:
             '/gpuslice.v1.Placer/GetWaste',
             gpuslice__shared_dot_v1_dot_placer__pb2.WasteRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Waste.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/ExportReport',
+            gpuslice__shared_dot_v1_dot_placer__pb2.ExportReportRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.ReportExport.FromString,
             options,
             channel_credentials,
             insecure,

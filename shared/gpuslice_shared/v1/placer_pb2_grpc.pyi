@@ -154,6 +154,8 @@ class PlacerStub:
     """Returns the plan for the next 24 hours: running work, the services' curves, and the jobs that are planned."""
     GetWaste: _grpc.UnaryUnaryMultiCallable[_placer_pb2.WasteRequest, _placer_pb2.Waste]
     """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
+    ExportReport: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ExportReportRequest, _placer_pb2.ReportExport]
+    """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it."""
     GetOverview: _grpc.UnaryUnaryMultiCallable[_placer_pb2.OverviewRequest, _placer_pb2.Overview]
     """Returns one page of what the dashboard shows."""
     GetDetail: _grpc.UnaryUnaryMultiCallable[_placer_pb2.DetailRequest, _placer_pb2.Detail]
@@ -287,6 +289,8 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the plan for the next 24 hours: running work, the services' curves, and the jobs that are planned."""
     GetWaste: _aio.UnaryUnaryMultiCallable[_placer_pb2.WasteRequest, _placer_pb2.Waste]  # type: ignore[assignment]
     """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
+    ExportReport: _aio.UnaryUnaryMultiCallable[_placer_pb2.ExportReportRequest, _placer_pb2.ReportExport]  # type: ignore[assignment]
+    """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it."""
     GetOverview: _aio.UnaryUnaryMultiCallable[_placer_pb2.OverviewRequest, _placer_pb2.Overview]  # type: ignore[assignment]
     """Returns one page of what the dashboard shows."""
     GetDetail: _aio.UnaryUnaryMultiCallable[_placer_pb2.DetailRequest, _placer_pb2.Detail]  # type: ignore[assignment]
@@ -741,6 +745,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Waste, _abc.Awaitable[_placer_pb2.Waste]]:
         """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
+
+    @_abc_1.abstractmethod
+    def ExportReport(
+        self,
+        request: _placer_pb2.ExportReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.ReportExport, _abc.Awaitable[_placer_pb2.ReportExport]]:
+        """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it."""
 
     @_abc_1.abstractmethod
     def GetOverview(

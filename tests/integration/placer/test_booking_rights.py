@@ -4,6 +4,7 @@ import pytest
 
 from gpuslice_placer.engine.handlers import bookings
 from gpuslice_placer.engine.model.config import SchedulerConfig
+from gpuslice_placer.views.identity import identity_view
 from gpuslice_shared.base.errors import Blocked, Denied
 from tests.integration.placer.test_use_cases import ROOT, bob, placer
 
@@ -60,3 +61,10 @@ async def test_a_dry_run_answers_and_refuses_as_the_call_would_and_stores_nothin
     assert api._writer.engine.state.bookings == before
     made = await api.create(bob("user"), asked(start="2040-01-01"))
     assert made["occurrences"][0]["hosts"] and tried | {"created_at": 0} == made | {"created_at": 0}
+
+
+def test_whoami_names_the_queues_in_which_the_caller_may_book():
+    below = {"small": {"parent": "lab", "max_booking": 5}, "none": {"parent": "lab", "max_booking": 0}}
+    config = SchedulerConfig.parse({"queues": QUEUES | below})
+    assert identity_view(bob("user"), config, None)["max_booking"] == {"lab": 100, "small": 5}
+    assert identity_view(bob("viewer"), config, None)["max_booking"] == {}

@@ -117,6 +117,7 @@ CASES = [
     ("GetReport", EVERYONE, lambda api, who: whole(api.reports.report(who, ["USER"], 0, None))),
     ("ExportFleet", EVERYONE, lambda api, who: api.exports.fleet(who)),
     ("ExportEvents", EVERYONE, lambda api, who: whole(api.exports.events(who, 0, None))),
+    ("ExportReport", EVERYONE, lambda api, who: api.reports.report_csv(who, [], 0, None)),
     ("GetWaste", EVERYONE, lambda api, who: whole(api.reports.waste(who, None, None))),
     ("ListAudit", ADMINS, lambda api, who: api.reports.audit(who, 0, None, None)),
     ("Defrag", EVERYONE, lambda api, who: api.hosts.defrag(who, apply=False)),

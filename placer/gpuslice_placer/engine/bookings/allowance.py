@@ -18,14 +18,20 @@ from gpuslice_shared.base.time_zones import format_time
 from gpuslice_shared.base.units import format_gpus
 
 
+def hour_limits(config: SchedulerConfig, queue: str) -> dict[str, float]:
+    """Return the `max_booking` of the queue and of each above it that has one, or nothing if users may not book."""
+    limits = {name: spec.max_booking for name, spec in config.lineage(queue) if spec.max_booking is not None}
+    return limits if all(limits.values()) else {}
+
+
 def check_hours(config: SchedulerConfig, allocation: Allocation, booking: Booking, now: float) -> None:
     """Raise an error unless the user's bookings stay within the `max_booking` of the queue and of each above it.
 
     The hours that count are those still to come, of the bookings that the user made. An admin's gifts do not count.
     """
     queue = booking.queue or DEFAULT_QUEUE
-    limits = {name: spec.max_booking for name, spec in config.lineage(queue) if spec.max_booking is not None}
-    if booking.maintenance or not limits or not all(limits.values()):
+    limits = hour_limits(config, queue)
+    if booking.maintenance or not limits:
         raise Denied(f"only an admin may book this, since queue {queue} has no max_booking")
     if booking.ends_at == inf:
         raise Blocked("until: is required, since repeats without an end would pass the queue's max_booking")
