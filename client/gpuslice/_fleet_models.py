@@ -701,6 +701,8 @@ class Detail:
     draining: bool
     holdings: tuple[Holding, ...]
     grants: tuple[Grant, ...]
+    holders: tuple[Holder, ...]
+    booked: tuple[BookedGpus, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

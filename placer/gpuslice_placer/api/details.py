@@ -10,8 +10,11 @@ from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.sweep import sweep_key
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.views.actions import grant_actions, host_actions, sweep_actions
+from gpuslice_placer.views.booked_gpus import booked_gpus, windows_by_host
 from gpuslice_placer.views.grants import View, grant_view, host_view
+from gpuslice_placer.views.holders import holders
 from gpuslice_placer.views.holdings import holdings
+from gpuslice_placer.writer.pacer import Steps
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput
 
@@ -33,7 +36,8 @@ class DetailApi:
         elif sweep:
             view = await self._sweep(caller, sweep)
         else:
-            view = await self._writer.apply_durably(lambda engine: _host(engine, caller, host))
+            view = await self._writer.pacer.run(_host(self._writer.engine, caller, host))
+            await self._writer.wait_stored_or_undone()
         return view | {"at": self._writer.engine.now}
 
     async def _grant(self, caller: Caller, name: str) -> View:
@@ -64,12 +68,15 @@ class DetailApi:
         return None
 
 
-def _host(engine: Engine, caller: Caller, name: str) -> View:
+def _host(engine: Engine, caller: Caller, name: str) -> Steps[View]:
+    windows = yield from windows_by_host(engine)
     host = hosts.host_named(engine, name)
     return {
+        "booked": booked_gpus(host, windows.get(name, [])),
         "host": host_view(host),
         "draining": host.record.draining,
         "holdings": holdings(engine.state, host),
         "grants": [grant_view(engine.state, grant) for grant in hosts.grants_on(engine, host)],
         "actions": host_actions(caller, host),
+        "holders": (yield from holders(engine.state, [host])),
     }

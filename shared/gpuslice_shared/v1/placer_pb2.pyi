@@ -6353,6 +6353,8 @@ class Detail(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
     GRANTS_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    BOOKED_FIELD_NUMBER: _builtins.int
     at: _builtins.float
     draining: _builtins.bool
     """Whether the host is being drained, and not only cordoned."""
@@ -6382,6 +6384,12 @@ class Detail(_message.Message):
     def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grant]:
         """The grants that have a slot on the host."""
 
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
+        """This and the next are as in an `Overview`, for the host."""
+
+    @_builtins.property
+    def booked(self) -> _containers.RepeatedCompositeFieldContainer[Global___BookedGpus]: ...
     def __init__(
         self,
         *,
@@ -6394,10 +6402,12 @@ class Detail(_message.Message):
         draining: _builtins.bool = ...,
         holdings: _abc.Iterable[Global___Holding] | None = ...,
         grants: _abc.Iterable[Global___Grant] | None = ...,
+        holders: _abc.Iterable[Global___Holder] | None = ...,
+        booked: _abc.Iterable[Global___BookedGpus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_explanation", b"_explanation", "_host", b"_host", "_sweep", b"_sweep", "explanation", b"explanation", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_explanation", b"_explanation", "_host", b"_host", "_sweep", b"_sweep", "actions", b"actions", "at", b"at", "draining", b"draining", "earlier_results", b"earlier_results", "explanation", b"explanation", "grants", b"grants", "holdings", b"holdings", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_explanation", b"_explanation", "_host", b"_host", "_sweep", b"_sweep", "actions", b"actions", "at", b"at", "booked", b"booked", "draining", b"draining", "earlier_results", b"earlier_results", "explanation", b"explanation", "grants", b"grants", "holders", b"holders", "holdings", b"holdings", "host", b"host", "sweep", b"sweep"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__explanation: _TypeAlias = _typing.Literal["explanation"]  # noqa: Y015
     _WhichOneofArgType__explanation: _TypeAlias = _typing.Literal["_explanation", b"_explanation"]  # noqa: Y015
