@@ -1,5 +1,6 @@
-// What surrounds every view: the navigation, the totals, the heading, and the warning that the placer is away.
+// What surrounds every view: the navigation, the totals, the heading, and the warnings.
 // One poll of GetOverview feeds the totals and the list views, and tells whether the placer answers.
+import { Warnings } from "../components/freshness.js";
 import { Empty, Pending } from "../components/states.js";
 import { usePoll } from "../polling.js";
 import { routeOf } from "../routes.js";
@@ -56,6 +57,7 @@ export function Frame({ address }) {
         <div class="content">
           <section class="warnings" aria-label="Warnings">
             ${overview.error && html`<${Problem} poll=${overview} />`}
+            ${overview.latest && html`<${Warnings} warnings=${overview.latest.warnings} />`}
           </section>
           <section aria-label="The fleet's totals">
             ${overview.latest && html`<${Totals} totals=${overview.latest.totals} />`}

@@ -1,4 +1,5 @@
 // The view of each host's GPUs, with what is granted on them and what is really used.
+import { OldMark } from "../components/freshness.js";
 import { HostHeading } from "../components/host_heading.js";
 import { Problems } from "../components/states.js";
 import { tagTexts } from "../components/tags.js";
@@ -16,6 +17,7 @@ const LEGEND = [
   { text: "idle MIG instance", kind: "standing" },
   { text: "noisy neighbour", kind: "noisy" },
   { text: "idle grant", kind: "idle" },
+  { text: "use unknown", kind: "unknown" },
 ];
 
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
@@ -23,10 +25,15 @@ const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 // Identifies a holding from one refresh to the next, so that the focus stays on it.
 const keyOf = (held) => JSON.stringify([held.gpu, held.user, held.name, held.migStart]);
 
-function describe(held, holder) {
+function describeUse(held) {
+  if (held.freshness === "unknown") return `has ${size(held.memoryMib)}, and its use is unknown`;
   const busy = held.utilization == null ? "" : `, ${held.utilization}% of the SMs`;
-  const use = `uses ${size(held.usedMib)} of ${size(held.memoryMib)}${busy}`;
-  const facts = [use, describeIdle(holder), ...tagTexts(holder?.tags)].filter(Boolean).join("; ");
+  const use = `${size(held.usedMib)} of ${size(held.memoryMib)}${busy}`;
+  return held.freshness === "old" ? `used ${use} when last heard` : `uses ${use}`;
+}
+
+function describe(held, holder) {
+  const facts = [describeUse(held), describeIdle(holder), ...tagTexts(holder?.tags)].filter(Boolean).join("; ");
   return `${held.name} of ${held.user}, ${held.migProfile ?? held.isolation}: ${facts}. ${held.noisy ?? ""}`;
 }
 
@@ -62,19 +69,25 @@ function GpuBar({ page, gpu, holdings, onFocusHolding }) {
       length=${gpu.outsideMib / usableMib} />`;
   const scale = usableMib > 1 ? usableMib / (page?.totals.largestGpuMib || usableMib) : 1;
   return html`
-    <div class="to-scale" style=${{ width: `${100 * scale}%` }}><${Bar}>${idleInstances}${granted}${outside}<//></div>`;
+    <div class="to-scale" style=${{ width: `${100 * scale}%` }}>
+      <${Bar} kind=${gpu.freshness}>${idleInstances}${granted}${outside}<//>
+    </div>`;
 }
+
+// A GPU without grants is called idle only while its figures are live.
+const WITHOUT_MODE = { live: "idle", old: "was idle", unknown: "no grants" };
 
 function modeOf(gpu) {
   if (gpu.loan) return "lent";
-  return gpu.allocator === "slurm" ? "Slurm" : (gpu.mode ?? "idle");
+  return gpu.allocator === "slurm" ? "Slurm" : (gpu.mode ?? WITHOUT_MODE[gpu.freshness]);
 }
 
 // Returns the text beside a GPU's bar: its mode, its used and granted memory, and how busy its SMs are.
 function summary(gpu, holdings) {
   const grantedMib = sum(holdings.map((held) => held.memoryMib));
+  if (gpu.freshness === "unknown") return `${modeOf(gpu)} · use unknown`;
   if (!grantedMib && !gpu.usedMib) return modeOf(gpu);
-  const memory = `${figure((gpu.usedMib ?? 0) / 1024, 0)}/${figure(grantedMib / 1024, 0)} GiB`;
+  const memory = `${gpu.usedMib == null ? "?" : figure(gpu.usedMib / 1024, 0)}/${figure(grantedMib / 1024, 0)} GiB`;
   return [modeOf(gpu), memory, gpu.utilization != null && `${gpu.utilization}%`].filter(Boolean).join(" · ");
 }
 
@@ -83,7 +96,9 @@ function GpuRow({ page, host, gpu, holdings, onFocusHolding }) {
     <div class="gpu">
       <span class="faint">${gpu.index}</span>
       <${GpuBar} page=${page} gpu=${gpu} holdings=${holdings} onFocusHolding=${onFocusHolding} />
-      <span class="faint summary"><${Room} gpu=${gpu} /> ${summary(gpu, holdings)}</span>
+      <span class="faint summary">
+        <${Room} gpu=${gpu} /> ${summary(gpu, holdings)}${gpu.freshness === "old" && html`<${OldMark} />`}
+      </span>
       <${GpuMarks} page=${page} host=${host} gpu=${gpu} />
     </div>`;
 }
