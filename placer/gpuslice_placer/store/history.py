@@ -1,4 +1,4 @@
-"""Queries of the history: ended grants, runs and the audit log. They never use the connection that commits."""
+"""Queries of the history: ended grants, runs, time series and the audit log. They use connections of their own."""
 
 import math
 from collections.abc import Collection, Generator, Mapping, Sequence
@@ -15,7 +15,7 @@ from gpuslice_placer.store.accounting import parse_run
 from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.kinds import SWEEP
 from gpuslice_placer.store.rows import GRANT, search_terms, start_of_tag_term, submitter_term, without_nul
-from gpuslice_placer.store.schema import audit, grants, runs, sweeps
+from gpuslice_placer.store.schema import audit, fleet_series, grant_series, grants, runs, sweeps
 from gpuslice_shared.base.errors import Error
 
 # One step of a scan examines at most so many rows, and returns at most so many.
@@ -131,6 +131,27 @@ class History:
             with suppress(ValueError):  # A damaged row is left out.
                 found.append(SWEEP.validate_json(record))
         return found
+
+    def grant_series(self, grant_ids: Sequence[str]) -> list[tuple[str, bytes]]:
+        """Return the id and the encoded time series of each of a few grants that has one."""
+        return self._series(grant_series, grant_series.c.name.in_(grant_ids))
+
+    def fleet_series(self, after: str) -> list[tuple[str, bytes]]:
+        """Return the names and encodings of the fleet's next few time series, in the order of their names."""
+        return self._series(fleet_series, fleet_series.c.name > after)
+
+    def _series(self, table: sa.Table, condition: sa.ColumnElement[bool]) -> list[tuple[str, bytes]]:
+        # The column is read without its type, so that a damaged row that holds text does not end the query.
+        query = sa.select(_as_declared(table.c.name), sa.column("buckets")).where(condition).order_by(table.c.name)
+        with self._database.errors(), self._engine.connect() as db:
+            return [(name, buckets) for name, buckets in db.execute(query.limit(_RETURNED_ROWS))]
+
+    def grant_series_saved_at(self, rank: int) -> float:
+        """Return when the `rank`th newest series of a grant was stored, or 0 if there are fewer."""
+        saved_at = grant_series.c.saved_at
+        query = sa.select(saved_at).where(saved_at < math.inf).order_by(saved_at.desc()).offset(rank - 1).limit(1)
+        with self._database.errors(), self._engine.connect() as db:
+            return db.scalar(query) or 0
 
     def ended_grants(self, wanted: EndedFilter, after: GrantPosition) -> Step:
         """Take one step through the ended grants. A row's last value is its record, for `parse_grant`."""

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "14"
+REVISION = "15"
 metadata = sa.MetaData()
 # This table has one row: the cluster's id and the newest term.
 cluster = sa.Table(
@@ -112,3 +112,15 @@ outbox = sa.Table(
 )
 # The lasting conditions that admins have been told of, so that a restart does not repeat them.
 alerts = sa.Table("alerts", metadata, sa.Column("name", sa.Text, primary_key=True))
+# A row is a time series, as `Series.encode` gives it. A grant's is named by its id. The fleet's use is named by its
+# span, such as `day`, and a queue's waits by span and queue, such as `day/vision`, or `day/` for all queues.
+grant_series, fleet_series = (
+    sa.Table(
+        table,
+        metadata,
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("saved_at", sa.Double, nullable=False, index=True),
+        sa.Column("buckets", sa.LargeBinary, nullable=False),
+    )
+    for table in ("grant_series", "fleet_series")
+)

@@ -23,7 +23,7 @@ from gpuslice_placer.store.database import Database
 from gpuslice_placer.store.history import History, parse_grant
 from gpuslice_placer.store.kinds import STORED_KINDS, StoredKind
 from gpuslice_placer.store.rows import grant_row, without_nul
-from gpuslice_placer.store.schema import audit, cluster, grants, removed_users, runs, tokens
+from gpuslice_placer.store.schema import audit, cluster, fleet_series, grant_series, grants, removed_users, runs, tokens
 from gpuslice_placer.store.sqlite_files import SqliteFiles
 from gpuslice_shared.base.errors import Error, Unavailable
 
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _PRUNED_ROWS = 100  # For each table and step. A commit may have to wait for one step.
 _INSERT_AUDIT = audit.insert()
 _ENDS = [*(kind.table.c.ended_at for kind in STORED_KINDS.values() if "ended_at" in kind.table.c), runs.c.ended_at]
+_ENDS.append(grant_series.c.saved_at)  # A grant's series is last stored when the grant ends.
 
 
 class Loaded(NamedTuple):
@@ -44,6 +45,14 @@ class Loaded(NamedTuple):
     services: list[Service]
     sweeps: list[Sweep]  # The live ones.
     bookings: Sequence[Booking] = ()
+
+
+class SeriesRow(NamedTuple):
+    """A time series as it is stored."""
+
+    name: str
+    saved_at: float
+    buckets: bytes
 
 
 class Store:
@@ -219,6 +228,19 @@ class Store:
             except Error as error:
                 log.warning("%s, and is left out", error)
         return found
+
+    def put_series(self, of_grants: Sequence[SeriesRow] = (), of_fleet: Sequence[SeriesRow] = ()) -> None:
+        """Store time series, in place of any with the same names."""
+        with self._writing() as db:
+            for table, rows in ((grant_series, of_grants), (fleet_series, of_fleet)):
+                if rows:
+                    db.execute(self._database.upsert(table), [row._asdict() for row in rows])
+
+    def prune_series(self, grants_before: float, fleet_before: float) -> int:
+        """Delete one batch of the time series that were last stored before those times, and return their number."""
+        with self._writing() as db:
+            of_grants = self._delete_oldest(db, grant_series.c.saved_at, grants_before)
+            return of_grants + self._delete_oldest(db, fleet_series.c.saved_at, fleet_before)
 
     def prune(self, before: float) -> int:
         """Delete one batch of the records and runs that ended before that time, and return the number of rows."""

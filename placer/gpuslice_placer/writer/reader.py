@@ -61,6 +61,22 @@ class Reader:
         query = self._short_queries.submit(self._history.ended_sweeps_of, user, since, after, count)
         return await asyncio.wrap_future(query)
 
+    async def grant_series(self, grant_ids: Sequence[str]) -> list[tuple[str, bytes]]:
+        """Return the stored time series of a few grants, as `History.grant_series` does."""
+        return await asyncio.wrap_future(self._short_queries.submit(self._history.grant_series, grant_ids))
+
+    async def grant_series_saved_at(self, rank: int) -> float:
+        """Return when the `rank`th newest series of a grant was stored, as `History.grant_series_saved_at` does."""
+        return await asyncio.wrap_future(self._short_queries.submit(self._history.grant_series_saved_at, rank))
+
+    async def fleet_series(self) -> AsyncGenerator[tuple[str, bytes], None]:
+        """Yield the name and the encoding of each of the fleet's stored time series."""
+        after = ""
+        while rows := await asyncio.wrap_future(self._short_queries.submit(self._history.fleet_series, after)):
+            async for row in self._pacer.paced(rows):
+                yield row
+            after = rows[-1][0]
+
     async def ended_grants(
         self, wanted: EndedFilter, after: GrantPosition
     ) -> AsyncGenerator[tuple[GrantPosition, Grant], None]:
