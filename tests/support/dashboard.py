@@ -32,7 +32,8 @@ def axe_violations(page):
     """Return what axe finds against WCAG 2.1 AA on the page as it stands."""
     if not page.evaluate("'axe' in window"):
         page.evaluate(Axe().axe_script)
-    options = {"runOnly": _WCAG_AA, "resultTypes": ["violations"]}
+    # To preload stylesheets, axe would copy them into the page, which its Content-Security-Policy forbids.
+    options = {"runOnly": _WCAG_AA, "resultTypes": ["violations"], "preload": False}
     found = page.evaluate("async (options) => (await axe.run(options)).violations", options)
     return [f"{rule['id']}: {node['html'][:120]}: {node['failureSummary']}" for rule in found for node in rule["nodes"]]
 

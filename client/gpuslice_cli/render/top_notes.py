@@ -14,9 +14,8 @@ def describe_room(gpu: Gpu) -> str:
     """Return the GPU's free memory and its size, as in "27 of 79 GiB free". Both are rounded down."""
     if gpu.usable_mib is None:
         return "size unknown"
-    if gpu.free_mib is None or gpu.freshness == UNKNOWN:
-        return f"? of {gpu.usable_mib // 1024} GiB free"
-    return f"{'?' if gpu.freshness == UNKNOWN else gpu.free_mib // 1024} of {gpu.usable_mib // 1024} GiB free"
+    free = "?" if gpu.free_mib is None or gpu.freshness == UNKNOWN else gpu.free_mib // 1024
+    return f"{free} of {gpu.usable_mib // 1024} GiB free"
 
 
 def describe_tags(tags: Mapping[str, str]) -> list[str]:
