@@ -33,6 +33,12 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         assert words in shown
     assert list((tmp_path / "tmp").iterdir()) == []
     assert (tmp_path / "site/gpuslice_admin/site/units/gpuslice-agent.service").is_file()
+    dashboard = "gpuslice_placer/transport/dashboard"
+    shipped, written = (
+        {path.relative_to(folder) for path in folder.rglob("*") if "__pycache__" not in path.parts}
+        for folder in (tmp_path / "site" / dashboard, ROOT / "placer" / dashboard)
+    )
+    assert shipped == written and {Path("vendor/preact.LICENSE"), Path("vendor/htm.LICENSE")} <= shipped
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from gpuslice_admin.local.up import dashboard_address
 WIDE = {"width": 1280, "height": 800}
 NARROW = {"width": 390, "height": 800}
 _WCAG_AA = ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"]
+_COLOUR_RULES = ["color-contrast", "link-in-text-block"]
 # A box may scroll sideways only if it says so with the class `scrolls`, and a bar clips its slices on purpose.
 _OVERFLOWING = """() => [...document.querySelectorAll("body *:not(.scrolls *, .bar *, svg *)")].filter((element) => {
     const box = element.getBoundingClientRect();
@@ -28,12 +29,12 @@ def open_view(page, cluster, view, token=None, **fields):
     expect(page.locator("[aria-busy=true]")).to_have_count(0)
 
 
-def axe_violations(page):
-    """Return what axe finds against WCAG 2.1 AA on the page as it stands."""
+def axe_violations(page, rules=_WCAG_AA):
+    """Return what axe finds on the page as it stands, by default against all of WCAG 2.1 AA."""
     if not page.evaluate("'axe' in window"):
         page.evaluate(Axe().axe_script)
     # To preload stylesheets, axe would copy them into the page, which its Content-Security-Policy forbids.
-    options = {"runOnly": _WCAG_AA, "resultTypes": ["violations"], "preload": False}
+    options = {"runOnly": rules, "resultTypes": ["violations"], "preload": False}
     found = page.evaluate("async (options) => (await axe.run(options)).violations", options)
     return [f"{rule['id']}: {node['html'][:120]}: {node['failureSummary']}" for rule in found for node in rule["nodes"]]
 
@@ -59,5 +60,7 @@ def appearances(page):
 def assert_accessible(page):
     """Assert that the page passes axe and does not overflow, in each of its appearances."""
     for appearance in appearances(page):
-        faults = axe_violations(page) + sideways_overflow(page)
+        # The schemes differ only in colour, so the other rules need not run on both.
+        rules = _COLOUR_RULES if appearance.startswith("dark") else _WCAG_AA
+        faults = axe_violations(page, rules) + sideways_overflow(page)
         assert not faults, f"{page.url}, {appearance}:\n" + "\n".join(faults)
