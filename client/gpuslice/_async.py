@@ -39,6 +39,7 @@ from gpuslice._models import (
     Report,
     RequestFields,
     Service,
+    SignInLink,
     Slot,
     Snapshot,
     Sweep,
@@ -328,6 +329,9 @@ class AsyncClient:
 
     async def whoami(self) -> Identity:
         return await self._run(self._flows.whoami())
+
+    async def sign_in_link(self) -> SignInLink:
+        return await self._run(self._flows.sign_in_link())
 
     async def test_notify(self, user: str | None = None) -> list[Delivery]:
         return await self._run(self._flows.test_notify(user))

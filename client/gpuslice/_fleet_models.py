@@ -346,6 +346,15 @@ class Info:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SignInLink:
+    """A link that signs one browser in to the dashboard."""
+
+    url: str
+    expires_at: float
+    at_placers_host: bool  # If so, `url` has the host name by which this client reaches the placer.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Identity:
     """Who the placer takes the caller for, and what they may use."""
 

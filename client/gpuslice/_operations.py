@@ -18,6 +18,7 @@ from itertools import count
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import grpc
 from google.protobuf.message import Message
@@ -490,6 +491,14 @@ class Flows:
 
     def whoami(self) -> Flow[_models.Identity]:
         return self._model("WhoAmI", pb.WhoAmIRequest(queue=self.access.queue))
+
+    def sign_in_link(self) -> Flow[_models.SignInLink]:
+        link: _models.SignInLink = yield from self._model("CreateSignInLink", pb.CreateSignInLinkRequest())
+        if not link.at_placers_host:
+            return link
+        host = self.access.addresses[self.access.current].rsplit(":", 1)[0]
+        url = urlsplit(link.url)
+        return replace(link, url=url._replace(netloc=f"{host}:{url.port}").geturl())
 
     def test_notify(self, user: str | None) -> Flow[list[_models.Delivery]]:
         answer = yield from self.call("TestNotify", build_message(pb.TestNotifyRequest, {"user": user}), None)

@@ -389,6 +389,10 @@ class Client:
         """Return the caller's user and groups, the queues that they may use, and the one that they get by default."""
         return self._run(self._flows.whoami())
 
+    def sign_in_link(self) -> _models.SignInLink:
+        """Return a link that signs one browser in to the dashboard as the caller. It works once, within minutes."""
+        return self._run(self._flows.sign_in_link())
+
     def test_notify(self, user: str | None = None) -> list[_models.Delivery]:
         """Have the placer send a message to each of its destinations, with `user` for {user}. Admins only."""
         return self._run(self._flows.test_notify(user))

@@ -43,6 +43,7 @@ _MODULES = {
     "gpuslice_cli.commands.bookings": ("booking",),
     "gpuslice_cli.commands.report": ("report",),
     "gpuslice_cli.commands.top": ("top",),
+    "gpuslice_cli.commands.dashboard": ("dashboard",),
     "gpuslice_cli.commands.size": ("size",),
     "gpuslice_cli.commands.services": ("service",),
     "gpuslice_cli.commands.whatif": ("whatif",),
@@ -66,12 +67,13 @@ _WITH_PROGRESS = (
     *("status", "capacity", "partition", "host", "queues", "defrag", "report", "whatif", "plan", "token", "audit"),
     "notify",
     "whoami",
+    "dashboard",
     "booking",
 )
 # These commands read no file and need no terminal, so another host can run them for a user who has no placer.
 _WORK_OVER_SSH = (
     *("show", "explain", "renew", "update", "release", "list", "watch", "wait", "cancel"),
-    *("status", "queues", "whoami", "report"),
+    *("status", "queues", "whoami", "report", "dashboard"),
 )
 # Commands of other programs that people type out of habit, and ours for the same job.
 _SYNONYMS = {"ps": "list", "ls": "list", "kill": "cancel", "stop": "cancel", "submit": "run"}

@@ -59,6 +59,7 @@ class PlacerConfig(SiteConfig):
     listen: Address = "127.0.0.1:7411"
     metrics: Address | None = None
     dashboard: Address | None = None
+    dashboard_url: str | None = None  # Where browsers find the dashboard, if that is not its own address.
     http_api: bool = False  # Whether the dashboard's address also serves every call of the API.
     tls: Tls | None = None
     database: SecretStr | None = None  # A PostgreSQL URL. None means SQLite in `state_dir`.
@@ -79,6 +80,16 @@ class PlacerConfig(SiteConfig):
             raise BadInput(f"{value} may mean months or minutes; write {30 * int(found[1])}d or {found[1]}min")
         return value
 
+    @field_validator("dashboard_url")
+    @classmethod
+    def _is_base_url(cls, url: str | None) -> str | None:
+        """Return the URL with a slash at its end, without which the page's relative addresses would leave its path."""
+        if url is None:
+            return None
+        if not re.fullmatch(r"(?i)https?://[^\s/?#@]+(/[^\s?#]*)?", url.strip()):
+            raise BadInput("must be a URL such as https://example.org/gpus/, without a login, a ? or a #")
+        return url.strip().rstrip("/") + "/"
+
     @property
     def sqlite_file(self) -> Path:
         return self.state_dir / "gpuslice.db"
@@ -94,6 +105,8 @@ class PlacerConfig(SiteConfig):
         for name, spec in self.queues.items():
             if spec.limit and spec.limit < (spec.quota or 0):
                 yield f"queue {name} has a limit below its quota"
+        if self.dashboard_url and not self.dashboard:
+            yield "dashboard_url has no effect without `dashboard`, the address at which the placer listens"
         now = time.time()
         for booking in self.bookings:
             if problem := _time_problem(booking, now):

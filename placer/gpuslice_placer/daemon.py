@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gpuslice_placer.agent_link import AgentLink
+from gpuslice_placer.api.sign_in import DashboardAddress
 from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.use_cases import UseCases
 from gpuslice_placer.background import bookings, day_planning, metric_queries
@@ -104,7 +105,13 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
     maintenance = Maintenance(writer, tokens, notifier, config, path)
     link = AgentLink(writer, config.broker)
     api = UseCases(
-        writer, link, tokens, notifier, max_pending=config.max_pending, config_problem=lambda: maintenance.problem
+        writer,
+        link,
+        tokens,
+        notifier,
+        max_pending=config.max_pending,
+        config_problem=lambda: maintenance.problem,
+        dashboard=DashboardAddress.of(config),
     )
     metrics = Metrics(writer, link)
     metrics.registry.register(notifier.outcomes)

@@ -14,6 +14,7 @@ from gpuslice_placer.api.job_lists import JobListApi
 from gpuslice_placer.api.notify import NotifyApi
 from gpuslice_placer.api.reports import ReportApi
 from gpuslice_placer.api.services import ServiceApi
+from gpuslice_placer.api.sign_in import DashboardAddress, SignInApi
 from gpuslice_placer.api.sweeps import SweepApi
 from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.users import UserApi
@@ -37,6 +38,7 @@ class UseCases:
         *,
         max_pending: int,
         config_problem: Callable[[], str | None],
+        dashboard: DashboardAddress | None = None,
     ) -> None:
         changes = ChangeStream(writer)
         self.grants = GrantApi(writer, changes, max_pending)
@@ -52,4 +54,5 @@ class UseCases:
         self.reports = ReportApi(writer)
         self.notify = NotifyApi(writer, notifier)
         self.users = UserApi(writer, tokens)
+        self.sign_in = SignInApi(tokens, dashboard)
         self.tokens = tokens

@@ -310,6 +310,10 @@ class PlacerService:
         return pb.Identity(**await self._api.tokens.whoami(caller, message.queue or None))
 
     @_unary
+    async def CreateSignInLink(self, message: pb.CreateSignInLinkRequest, caller: Caller) -> pb.SignInLink:
+        return pb.SignInLink(**await self._api.sign_in.create_link(caller))
+
+    @_unary
     async def CreateToken(self, message: pb.CreateTokenRequest, caller: Caller) -> pb.NewToken:
         return pb.NewToken(**await self._api.tokens.create(caller, fields_of(message)))
 

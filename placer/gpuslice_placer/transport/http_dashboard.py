@@ -1,4 +1,7 @@
-"""The dashboard's routes: the page's files, and `GET /overview`. The files hold no data, so they need no token."""
+"""The dashboard's routes: the page's files, signing in and out, and `GET /overview`.
+
+The files hold no data, so they need no token.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -32,13 +35,25 @@ class Dashboard:
             web.get(route, partial(_file, path.read_bytes(), _CONTENT_TYPES.get(path.suffix, "text/plain")))
             for route, path in files.items()
         ]
+        routes += [web.post("/ui/sign-in", self._sign_in), web.post("/ui/sign-out", self._sign_out)]
         return [*routes, web.get("/overview", self._overview)]
 
+    async def _sign_in(self, request: web.Request) -> web.Response:
+        """Trade a link's code, which comes as the bearer token, for a session."""
+        return web.json_response({"session": self._api.sign_in.sign_in(_secret_of(request) or "")})
+
+    async def _sign_out(self, request: web.Request) -> web.Response:
+        self._api.sign_in.sign_out(_secret_of(request) or "")
+        return web.json_response({})
+
     async def _overview(self, request: web.Request) -> web.Response:
-        secret = tokens.bearer(request.headers.get("Authorization", ""))
-        caller = self._api.tokens.authenticate(secret, allow_voucher=False)
+        caller = self._api.tokens.authenticate(_secret_of(request), allow_voucher=False)
         page = await self._api.fleet.overview(caller, {key: value for key, value in request.query.items() if value})
         return web.Response(body=to_json(page), content_type="application/json", charset="utf-8")
+
+
+def _secret_of(request: web.Request) -> str | None:
+    return tokens.bearer(request.headers.get("Authorization", ""))
 
 
 async def _file(content: bytes, content_type: str, _: web.Request) -> web.Response:

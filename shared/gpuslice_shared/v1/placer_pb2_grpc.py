@@ -228,6 +228,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.WhoAmIRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Identity.FromString,
                 _registered_method=True)
+        self.CreateSignInLink = channel.unary_unary(
+                '/gpuslice.v1.Placer/CreateSignInLink',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateSignInLinkRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.SignInLink.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/gpuslice.v1.Placer/CreateToken',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateTokenRequest.SerializeToString,
@@ -607,6 +612,13 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateSignInLink(self, request, context):
+        """Returns a link that signs one browser in to the dashboard as the caller. It works once, within five minutes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """Creates a token. Its secret is returned only this once, and only a hash is kept. Admins only.
         """
@@ -941,6 +953,11 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.WhoAmI,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.WhoAmIRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Identity.SerializeToString,
+            ),
+            'CreateSignInLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSignInLink,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.CreateSignInLinkRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.SignInLink.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -2056,6 +2073,33 @@ class Placer:
             '/gpuslice.v1.Placer/WhoAmI',
             gpuslice__shared_dot_v1_dot_placer__pb2.WhoAmIRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Identity.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSignInLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/CreateSignInLink',
+            gpuslice__shared_dot_v1_dot_placer__pb2.CreateSignInLinkRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.SignInLink.FromString,
             options,
             channel_credentials,
             insecure,

@@ -120,6 +120,8 @@ class PlacerStub:
     """Returns the placer's version and time, and who it takes the caller for."""
     WhoAmI: _grpc.UnaryUnaryMultiCallable[_placer_pb2.WhoAmIRequest, _placer_pb2.Identity]
     """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none."""
+    CreateSignInLink: _grpc.UnaryUnaryMultiCallable[_placer_pb2.CreateSignInLinkRequest, _placer_pb2.SignInLink]
+    """Returns a link that signs one browser in to the dashboard as the caller. It works once, within five minutes."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_placer_pb2.CreateTokenRequest, _placer_pb2.NewToken]
     """Creates a token. Its secret is returned only this once, and only a hash is kept. Admins only."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListTokensRequest, _placer_pb2.TokenList]
@@ -255,6 +257,8 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the placer's version and time, and who it takes the caller for."""
     WhoAmI: _aio.UnaryUnaryMultiCallable[_placer_pb2.WhoAmIRequest, _placer_pb2.Identity]  # type: ignore[assignment]
     """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none."""
+    CreateSignInLink: _aio.UnaryUnaryMultiCallable[_placer_pb2.CreateSignInLinkRequest, _placer_pb2.SignInLink]  # type: ignore[assignment]
+    """Returns a link that signs one browser in to the dashboard as the caller. It works once, within five minutes."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_placer_pb2.CreateTokenRequest, _placer_pb2.NewToken]  # type: ignore[assignment]
     """Creates a token. Its secret is returned only this once, and only a hash is kept. Admins only."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListTokensRequest, _placer_pb2.TokenList]  # type: ignore[assignment]
@@ -609,6 +613,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Identity, _abc.Awaitable[_placer_pb2.Identity]]:
         """Returns the caller's user and groups, the queues that they may use, and the one for their requests that name none."""
+
+    @_abc_1.abstractmethod
+    def CreateSignInLink(
+        self,
+        request: _placer_pb2.CreateSignInLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.SignInLink, _abc.Awaitable[_placer_pb2.SignInLink]]:
+        """Returns a link that signs one browser in to the dashboard as the caller. It works once, within five minutes."""
 
     @_abc_1.abstractmethod
     def CreateToken(

@@ -7,6 +7,7 @@ import pytest
 
 from gpuslice_placer.agent_link import AgentLink
 from gpuslice_placer.api.inputs import MAX_REQUEST_BYTES, RawRequest
+from gpuslice_placer.api.sign_in import DashboardAddress
 from gpuslice_placer.api.tokens import Tokens, Unauthenticated
 from gpuslice_placer.api.use_cases import UseCases
 from gpuslice_placer.engine.handlers import agent_reports
@@ -25,6 +26,7 @@ WRITERS = ("admin", "scheduler", "user")
 FOR_OTHERS = ("admin", "scheduler")
 ADMINS = ("admin",)
 ROOT = Caller("root", "admin", Permits(), "test")
+DASHBOARD = DashboardAddress("https://gpus.example.org/", at_placers_host=False)
 # No agent runs here, so a request for the whole host waits behind the grant `running`, and needs no answer from one.
 WAITS = {"gpus": 2, "wait": True}
 
@@ -128,6 +130,7 @@ CASES = [
     ("ResetGpu", ADMINS, lambda api, who: absent(api.hosts.reset_gpu(who, "gone", "0", None))),
     ("TestNotify", ADMINS, lambda api, who: unconfigured(api.notify.test(who, None))),
     ("WhoAmI", EVERYONE, lambda api, who: api.tokens.whoami(who)),
+    ("CreateSignInLink", EVERYONE, lambda api, who: api.sign_in.create_link(who)),
     ("GetInfo", EVERYONE, lambda api, who: api.hosts.info(who)),
     ("CreateToken", ADMINS, lambda api, who: api.tokens.create(who, {"user": "bob", "lifetime": "1d"})),
     ("ListTokens", ADMINS, lambda api, who: api.tokens.list_all(who)),
@@ -158,7 +161,9 @@ async def placer(folder):
     writer = Writer(store)
     link = AgentLink(writer, config.broker)
     writer.clock.broker_heard()
-    api = UseCases(writer, link, Tokens(writer, config, ()), max_pending=100, config_problem=lambda: None)
+    api = UseCases(
+        writer, link, Tokens(writer, config, ()), max_pending=100, config_problem=lambda: None, dashboard=DASHBOARD
+    )
     commits = asyncio.create_task(writer.run())
     report = idle_report(HOST).model_copy(update={"voucher_key": "key", "uptime": 1})
     await writer.apply_durably(lambda engine: agent_reports.apply_report(engine, "n", HOST, report))
