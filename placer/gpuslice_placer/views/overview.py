@@ -131,7 +131,7 @@ def overview(engine: Engine, grants: list[Grant], query: Query, user: str = "") 
         view["services"] = [each | {"spec": {}} for each in (yield from service_views(engine, page(services)))]
     else:
         noisy = yield from holdings.noisy(state)
-        view["holdings"] = page([e for e in noisy if query.matches([e["name"], e["user"], e["host"]])])
+        view["holdings"] = page((yield from filtered(lambda each: query.matches(_holding_words(state, each)), noisy)))
     return view | {"at": engine.now, "totals": (yield from totals(state))}
 
 
@@ -165,6 +165,15 @@ def _grant_words(grant: Grant) -> Iterable[str | None]:
     """Yield the texts by which a filter finds a grant."""
     yield from (grant.name, grant.user, grant.request.queue, grant.reason.code if grant.reason else None)
     yield from (f"{key}={value}" for key, value in grant.request.tags.items())
+
+
+def _holding_words(state: State, holding: View) -> Iterable[str | None]:
+    """Yield the texts by which a filter finds a holding, including those of its grant."""
+    yield from (holding["name"], holding["user"], holding["host"])
+    if host := state.hosts.get(holding["host"]):
+        for grant in grants_on(state, host):
+            if (grant.name, grant.user) == (holding["name"], holding["user"]):
+                yield from _grant_words(grant)
 
 
 def _host_words(state: State, host: Host, windows: list[Window]) -> Iterable[str | None]:

@@ -86,6 +86,15 @@ def test_the_filter_finds_tags_notes_and_bookings(fleet, words, host):
     assert host_names(page_of(fleet, filter=words)) == [host]
 
 
+def test_the_filter_finds_a_noisy_neighbour_by_its_tags():
+    bench = Bench(node(1))
+    grants = [bench.acquire(name, memory="1GiB", tags={"team": f"{name}s"}) for name in ("cat", "dog")]
+    greedy = {"pid": 7, "user": "ann", "kind": "compute", "memory_mib": 2 * GIB}
+    processes = [greedy | {"slot": grant.slots[0].id} for grant in grants]
+    bench.report("n", {0: {"processes": processes}})
+    assert [each["name"] for each in page_of(bench, part="noisy", filter="team=dogs")["holdings"]] == ["dog"]
+
+
 def test_a_gpu_shows_only_its_next_booking_and_none_that_is_far_off():
     bench = Bench(node(1, "a"), node(1, "b"))
     book(bench, "daily", hosts=["a"], every="1d"), book(bench, "later", start="5h", hosts=["a"])
