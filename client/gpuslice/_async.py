@@ -25,7 +25,9 @@ from gpuslice._models import (
     Detail,
     EventExport,
     Explanation,
+    FleetHistory,
     Grant,
+    GrantHistory,
     Host,
     Identity,
     Info,
@@ -267,6 +269,12 @@ class AsyncClient:
     ) -> Overview:
         options = {"fits": fits, "idle": idle, "fold_sweeps": fold_sweeps}
         return await self._run(self._flows.overview(part=part, filter=filter, offset=offset, limit=limit, **options))
+
+    async def grant_history(self, name: str) -> GrantHistory:
+        return await self._run(self._flows.grant_history(name))
+
+    async def fleet_history(self, span: str = "day", *, queue: str | None = None) -> FleetHistory:
+        return await self._run(self._flows.fleet_history(span, queue))
 
     async def defrag(self, *, apply: bool = False) -> DefragPlan:
         return await self._run(self._flows.defrag(apply))

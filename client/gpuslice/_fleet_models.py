@@ -794,3 +794,64 @@ class Booking:
     problem: str | None
     occurrences: tuple[Occurrence, ...]
     in_the_way: tuple[WorkInTheWay, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrantPoint:
+    """A grant's memory and activity during one step of its history."""
+
+    at: float
+    granted_mib: float | None = None
+    used_mib: float | None = None
+    peak_used_mib: float | None = None
+    utilization: float | None = None
+    peak_utilization: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrantHistory:
+    """A grant's use over its life."""
+
+    id: str
+    step_seconds: float
+    points: tuple[GrantPoint, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetPoint:
+    """The fleet's use during one step of its history."""
+
+    at: float
+    hosts_down: float | None = None
+    gpus: float | None = None
+    granted_gpus: float | None = None
+    peak_granted_gpus: float | None = None
+    utilization: float | None = None
+    peak_utilization: float | None = None
+    usable_mib: float | None = None
+    granted_mib: float | None = None
+    used_mib: float | None = None
+    peak_used_mib: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitPoint:
+    """A queue's waits during one step of its history."""
+
+    at: float
+    waiting: float | None = None
+    peak_waiting: float | None = None
+    mean_wait_seconds: float | None = None
+    longest_wait_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetHistory:
+    """The fleet's use and a queue's waits over a day, a week or a month."""
+
+    span: str
+    step_seconds: float
+    use: tuple[FleetPoint, ...]
+    queue: str
+    waits: tuple[WaitPoint, ...]
+    queues: tuple[str, ...]

@@ -414,6 +414,12 @@ class Flows:
     def overview(self, **fields: object) -> Flow[_models.Overview]:
         return self._model("GetOverview", build_message(pb.OverviewRequest, fields))
 
+    def grant_history(self, name: str) -> Flow[_models.GrantHistory]:
+        return self._model("GetGrantHistory", pb.GrantRef(name=name))
+
+    def fleet_history(self, span: str, queue: str | None) -> Flow[_models.FleetHistory]:
+        return self._model("GetFleetHistory", build_message(pb.FleetHistoryRequest, {"span": span, "queue": queue}))
+
     def defrag(self, apply: bool) -> Flow[_models.DefragPlan]:
         return self._model("Defrag", pb.DefragRequest(apply=apply), None)
 

@@ -306,6 +306,14 @@ class Client:
         options = {"fits": fits, "idle": idle, "fold_sweeps": fold_sweeps}
         return self._run(self._flows.overview(part=part, filter=filter, offset=offset, limit=limit, **options))
 
+    def grant_history(self, name: str) -> _models.GrantHistory:
+        """Return a grant's memory and activity over its life, whether it is live or has ended."""
+        return self._run(self._flows.grant_history(name))
+
+    def fleet_history(self, span: str = "day", *, queue: str | None = None) -> _models.FleetHistory:
+        """Return the fleet's use over the last day, week or month, and the waits of one queue or of all."""
+        return self._run(self._flows.fleet_history(span, queue))
+
     def defrag(self, *, apply: bool = False) -> _models.DefragPlan:
         """Return the moves that would free whole GPUs. With `apply`, start them too, without waiting for them."""
         return self._run(self._flows.defrag(apply))

@@ -120,6 +120,7 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
     protection = http.Protection(config.tls, tokens.is_valid_token) if config.tls else None
     routes = [*Dashboard(api).routes(), *HttpApi(service, tokens, writer.pacer).routes(public=config.http_api)]
     with (
+        api.series_keeper.saving_at_exit(store),
         http.serve_metrics(config.metrics, metrics.registry, protection),
         http_server.bind(config.dashboard) as listener,
     ):
@@ -133,6 +134,7 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
                 tasks.create_task(_learn(writer), name="learning"),
                 tasks.create_task(maintenance.follow_reloads(), name="reloads"),
                 tasks.create_task(maintenance.prune(), name="pruning"),
+                tasks.create_task(api.series_keeper.run(), name="time series"),
                 tasks.create_task(day_planning.run(writer), name="planning"),
                 tasks.create_task(metric_queries.run(writer), name="Prometheus queries"),
                 tasks.create_task(leadership.keep_connection_alive(writer), name="database pings"),

@@ -9,6 +9,7 @@ from gpuslice_placer.api.details import DetailApi
 from gpuslice_placer.api.exports import ExportApi
 from gpuslice_placer.api.fleet import FleetApi
 from gpuslice_placer.api.grants import GrantApi
+from gpuslice_placer.api.history import HistoryApi
 from gpuslice_placer.api.hosts import HostApi
 from gpuslice_placer.api.job_lists import JobListApi
 from gpuslice_placer.api.notify import NotifyApi
@@ -20,6 +21,7 @@ from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.users import UserApi
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.notifications.notifier import Notifier
+from gpuslice_placer.writer.series_keeper import SeriesKeeper
 from gpuslice_placer.writer.writer import Writer
 
 
@@ -52,6 +54,8 @@ class UseCases:
         self.services = ServiceApi(writer)
         self.exports = ExportApi(writer)
         self.reports = ReportApi(writer)
+        self.series_keeper = SeriesKeeper(writer)  # The daemon runs it.
+        self.history = HistoryApi(writer, self.series_keeper)
         self.notify = NotifyApi(writer, notifier)
         self.users = UserApi(writer, tokens)
         self.sign_in = SignInApi(tokens, dashboard)

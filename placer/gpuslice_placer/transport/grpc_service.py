@@ -390,5 +390,13 @@ class PlacerService:
         return pb.ReportExport(csv=await self._api.reports.report_csv(caller, **_report_arguments(message.usage)))
 
     @_unary
+    async def GetGrantHistory(self, message: pb.GrantRef, caller: Caller) -> pb.GrantHistory:
+        return pb.GrantHistory(**await self._api.history.of_grant(caller, message.name))
+
+    @_unary
+    async def GetFleetHistory(self, message: pb.FleetHistoryRequest, caller: Caller) -> pb.FleetHistory:
+        return pb.FleetHistory(**await self._api.history.of_fleet(caller, message.span, message.queue))
+
+    @_unary
     async def GetOverview(self, message: pb.OverviewRequest, caller: Caller) -> bytes:
         return await encode(pb.Overview, await self._api.fleet.overview_parts(caller, fields_of(message)))

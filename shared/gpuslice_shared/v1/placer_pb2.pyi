@@ -5945,6 +5945,307 @@ class Holding(_message.Message):
 Global___Holding: _TypeAlias = Holding  # noqa: Y015
 
 @_typing.final
+class GrantHistory(_message.Message):
+    """A grant's use over its life, in at most 120 points. It has none if the grant never held a GPU at a sample."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    POINTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    step_seconds: _builtins.float
+    """The time that each point covers. It doubles as the grant gets older."""
+    @_builtins.property
+    def points(self) -> _containers.RepeatedCompositeFieldContainer[Global___GrantPoint]:
+        """Oldest first, with none left out."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        step_seconds: _builtins.float = ...,
+        points: _abc.Iterable[Global___GrantPoint] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "points", b"points", "step_seconds", b"step_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrantHistory: _TypeAlias = GrantHistory  # noqa: Y015
+
+@_typing.final
+class GrantPoint(_message.Message):
+    """A grant's use during one step. Memory is the sum over its GPUs. A figure that was not measured then is absent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    GRANTED_MIB_FIELD_NUMBER: _builtins.int
+    USED_MIB_FIELD_NUMBER: _builtins.int
+    PEAK_USED_MIB_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    PEAK_UTILIZATION_FIELD_NUMBER: _builtins.int
+    at: _builtins.float
+    """When the step begins."""
+    granted_mib: _builtins.float
+    """The most that it held."""
+    used_mib: _builtins.float
+    """The mean."""
+    peak_used_mib: _builtins.float
+    utilization: _builtins.float
+    """The mean over the step and its GPUs, in percent."""
+    peak_utilization: _builtins.float
+    def __init__(
+        self,
+        *,
+        at: _builtins.float = ...,
+        granted_mib: _builtins.float | None = ...,
+        used_mib: _builtins.float | None = ...,
+        peak_used_mib: _builtins.float | None = ...,
+        utilization: _builtins.float | None = ...,
+        peak_utilization: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_granted_mib", b"_granted_mib", "_peak_used_mib", b"_peak_used_mib", "_peak_utilization", b"_peak_utilization", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "granted_mib", b"granted_mib", "peak_used_mib", b"peak_used_mib", "peak_utilization", b"peak_utilization", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_granted_mib", b"_granted_mib", "_peak_used_mib", b"_peak_used_mib", "_peak_utilization", b"_peak_utilization", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "at", b"at", "granted_mib", b"granted_mib", "peak_used_mib", b"peak_used_mib", "peak_utilization", b"peak_utilization", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__granted_mib: _TypeAlias = _typing.Literal["granted_mib"]  # noqa: Y015
+    _WhichOneofArgType__granted_mib: _TypeAlias = _typing.Literal["_granted_mib", b"_granted_mib"]  # noqa: Y015
+    _WhichOneofReturnType__peak_used_mib: _TypeAlias = _typing.Literal["peak_used_mib"]  # noqa: Y015
+    _WhichOneofArgType__peak_used_mib: _TypeAlias = _typing.Literal["_peak_used_mib", b"_peak_used_mib"]  # noqa: Y015
+    _WhichOneofReturnType__peak_utilization: _TypeAlias = _typing.Literal["peak_utilization"]  # noqa: Y015
+    _WhichOneofArgType__peak_utilization: _TypeAlias = _typing.Literal["_peak_utilization", b"_peak_utilization"]  # noqa: Y015
+    _WhichOneofReturnType__used_mib: _TypeAlias = _typing.Literal["used_mib"]  # noqa: Y015
+    _WhichOneofArgType__used_mib: _TypeAlias = _typing.Literal["_used_mib", b"_used_mib"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__granted_mib) -> _WhichOneofReturnType__granted_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_used_mib) -> _WhichOneofReturnType__peak_used_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_utilization) -> _WhichOneofReturnType__peak_utilization | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used_mib) -> _WhichOneofReturnType__used_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___GrantPoint: _TypeAlias = GrantPoint  # noqa: Y015
+
+@_typing.final
+class FleetHistoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPAN_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    span: _builtins.str
+    """One of day (the default), week or month, which has 30 days."""
+    queue: _builtins.str
+    """The queue whose waits are wanted, with its children's. Empty means all queues together."""
+    def __init__(
+        self,
+        *,
+        span: _builtins.str = ...,
+        queue: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["queue", b"queue", "span", b"span"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FleetHistoryRequest: _TypeAlias = FleetHistoryRequest  # noqa: Y015
+
+@_typing.final
+class FleetHistory(_message.Message):
+    """The fleet's use and a queue's waits over a span that ends now. Both lists have a point for every step, oldest first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPAN_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    span: _builtins.str
+    step_seconds: _builtins.float
+    queue: _builtins.str
+    @_builtins.property
+    def use(self) -> _containers.RepeatedCompositeFieldContainer[Global___FleetPoint]: ...
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitPoint]: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The queues that have a history."""
+
+    def __init__(
+        self,
+        *,
+        span: _builtins.str = ...,
+        step_seconds: _builtins.float = ...,
+        use: _abc.Iterable[Global___FleetPoint] | None = ...,
+        queue: _builtins.str = ...,
+        waits: _abc.Iterable[Global___WaitPoint] | None = ...,
+        queues: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["queue", b"queue", "queues", b"queues", "span", b"span", "step_seconds", b"step_seconds", "use", b"use", "waits", b"waits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FleetHistory: _TypeAlias = FleetHistory  # noqa: Y015
+
+@_typing.final
+class FleetPoint(_message.Message):
+    """The hosts that were up during one step. Figures are means unless they say otherwise, and are absent if not measured."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    HOSTS_DOWN_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    GRANTED_GPUS_FIELD_NUMBER: _builtins.int
+    PEAK_GRANTED_GPUS_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    PEAK_UTILIZATION_FIELD_NUMBER: _builtins.int
+    USABLE_MIB_FIELD_NUMBER: _builtins.int
+    GRANTED_MIB_FIELD_NUMBER: _builtins.int
+    USED_MIB_FIELD_NUMBER: _builtins.int
+    PEAK_USED_MIB_FIELD_NUMBER: _builtins.int
+    at: _builtins.float
+    """When the step begins."""
+    hosts_down: _builtins.float
+    """The most hosts that could not be heard at once."""
+    gpus: _builtins.float
+    granted_gpus: _builtins.float
+    """A share counts as its part of a GPU. Slurm's jobs count too."""
+    peak_granted_gpus: _builtins.float
+    utilization: _builtins.float
+    """In percent, over the GPUs whose driver reports it."""
+    peak_utilization: _builtins.float
+    usable_mib: _builtins.float
+    granted_mib: _builtins.float
+    used_mib: _builtins.float
+    peak_used_mib: _builtins.float
+    def __init__(
+        self,
+        *,
+        at: _builtins.float = ...,
+        hosts_down: _builtins.float | None = ...,
+        gpus: _builtins.float | None = ...,
+        granted_gpus: _builtins.float | None = ...,
+        peak_granted_gpus: _builtins.float | None = ...,
+        utilization: _builtins.float | None = ...,
+        peak_utilization: _builtins.float | None = ...,
+        usable_mib: _builtins.float | None = ...,
+        granted_mib: _builtins.float | None = ...,
+        used_mib: _builtins.float | None = ...,
+        peak_used_mib: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpus", b"_gpus", "_granted_gpus", b"_granted_gpus", "_granted_mib", b"_granted_mib", "_hosts_down", b"_hosts_down", "_peak_granted_gpus", b"_peak_granted_gpus", "_peak_used_mib", b"_peak_used_mib", "_peak_utilization", b"_peak_utilization", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "gpus", b"gpus", "granted_gpus", b"granted_gpus", "granted_mib", b"granted_mib", "hosts_down", b"hosts_down", "peak_granted_gpus", b"peak_granted_gpus", "peak_used_mib", b"peak_used_mib", "peak_utilization", b"peak_utilization", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpus", b"_gpus", "_granted_gpus", b"_granted_gpus", "_granted_mib", b"_granted_mib", "_hosts_down", b"_hosts_down", "_peak_granted_gpus", b"_peak_granted_gpus", "_peak_used_mib", b"_peak_used_mib", "_peak_utilization", b"_peak_utilization", "_usable_mib", b"_usable_mib", "_used_mib", b"_used_mib", "_utilization", b"_utilization", "at", b"at", "gpus", b"gpus", "granted_gpus", b"granted_gpus", "granted_mib", b"granted_mib", "hosts_down", b"hosts_down", "peak_granted_gpus", b"peak_granted_gpus", "peak_used_mib", b"peak_used_mib", "peak_utilization", b"peak_utilization", "usable_mib", b"usable_mib", "used_mib", b"used_mib", "utilization", b"utilization"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpus: _TypeAlias = _typing.Literal["gpus"]  # noqa: Y015
+    _WhichOneofArgType__gpus: _TypeAlias = _typing.Literal["_gpus", b"_gpus"]  # noqa: Y015
+    _WhichOneofReturnType__granted_gpus: _TypeAlias = _typing.Literal["granted_gpus"]  # noqa: Y015
+    _WhichOneofArgType__granted_gpus: _TypeAlias = _typing.Literal["_granted_gpus", b"_granted_gpus"]  # noqa: Y015
+    _WhichOneofReturnType__granted_mib: _TypeAlias = _typing.Literal["granted_mib"]  # noqa: Y015
+    _WhichOneofArgType__granted_mib: _TypeAlias = _typing.Literal["_granted_mib", b"_granted_mib"]  # noqa: Y015
+    _WhichOneofReturnType__hosts_down: _TypeAlias = _typing.Literal["hosts_down"]  # noqa: Y015
+    _WhichOneofArgType__hosts_down: _TypeAlias = _typing.Literal["_hosts_down", b"_hosts_down"]  # noqa: Y015
+    _WhichOneofReturnType__peak_granted_gpus: _TypeAlias = _typing.Literal["peak_granted_gpus"]  # noqa: Y015
+    _WhichOneofArgType__peak_granted_gpus: _TypeAlias = _typing.Literal["_peak_granted_gpus", b"_peak_granted_gpus"]  # noqa: Y015
+    _WhichOneofReturnType__peak_used_mib: _TypeAlias = _typing.Literal["peak_used_mib"]  # noqa: Y015
+    _WhichOneofArgType__peak_used_mib: _TypeAlias = _typing.Literal["_peak_used_mib", b"_peak_used_mib"]  # noqa: Y015
+    _WhichOneofReturnType__peak_utilization: _TypeAlias = _typing.Literal["peak_utilization"]  # noqa: Y015
+    _WhichOneofArgType__peak_utilization: _TypeAlias = _typing.Literal["_peak_utilization", b"_peak_utilization"]  # noqa: Y015
+    _WhichOneofReturnType__usable_mib: _TypeAlias = _typing.Literal["usable_mib"]  # noqa: Y015
+    _WhichOneofArgType__usable_mib: _TypeAlias = _typing.Literal["_usable_mib", b"_usable_mib"]  # noqa: Y015
+    _WhichOneofReturnType__used_mib: _TypeAlias = _typing.Literal["used_mib"]  # noqa: Y015
+    _WhichOneofArgType__used_mib: _TypeAlias = _typing.Literal["_used_mib", b"_used_mib"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpus) -> _WhichOneofReturnType__gpus | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__granted_gpus) -> _WhichOneofReturnType__granted_gpus | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__granted_mib) -> _WhichOneofReturnType__granted_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hosts_down) -> _WhichOneofReturnType__hosts_down | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_granted_gpus) -> _WhichOneofReturnType__peak_granted_gpus | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_used_mib) -> _WhichOneofReturnType__peak_used_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_utilization) -> _WhichOneofReturnType__peak_utilization | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__usable_mib) -> _WhichOneofReturnType__usable_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used_mib) -> _WhichOneofReturnType__used_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___FleetPoint: _TypeAlias = FleetPoint  # noqa: Y015
+
+@_typing.final
+class WaitPoint(_message.Message):
+    """A queue's waits during one step. Time for which a grant is held does not count. An unknown figure is absent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    PEAK_WAITING_FIELD_NUMBER: _builtins.int
+    MEAN_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    LONGEST_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    at: _builtins.float
+    """When the step begins."""
+    waiting: _builtins.float
+    """The mean number of grants that waited."""
+    peak_waiting: _builtins.float
+    mean_wait_seconds: _builtins.float
+    """Of the grants that started in the step. It is absent if none did."""
+    longest_wait_seconds: _builtins.float
+    """Of those, and of the grants that still waited."""
+    def __init__(
+        self,
+        *,
+        at: _builtins.float = ...,
+        waiting: _builtins.float | None = ...,
+        peak_waiting: _builtins.float | None = ...,
+        mean_wait_seconds: _builtins.float | None = ...,
+        longest_wait_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_longest_wait_seconds", b"_longest_wait_seconds", "_mean_wait_seconds", b"_mean_wait_seconds", "_peak_waiting", b"_peak_waiting", "_waiting", b"_waiting", "longest_wait_seconds", b"longest_wait_seconds", "mean_wait_seconds", b"mean_wait_seconds", "peak_waiting", b"peak_waiting", "waiting", b"waiting"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_longest_wait_seconds", b"_longest_wait_seconds", "_mean_wait_seconds", b"_mean_wait_seconds", "_peak_waiting", b"_peak_waiting", "_waiting", b"_waiting", "at", b"at", "longest_wait_seconds", b"longest_wait_seconds", "mean_wait_seconds", b"mean_wait_seconds", "peak_waiting", b"peak_waiting", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__longest_wait_seconds: _TypeAlias = _typing.Literal["longest_wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__longest_wait_seconds: _TypeAlias = _typing.Literal["_longest_wait_seconds", b"_longest_wait_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__mean_wait_seconds: _TypeAlias = _typing.Literal["mean_wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__mean_wait_seconds: _TypeAlias = _typing.Literal["_mean_wait_seconds", b"_mean_wait_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__peak_waiting: _TypeAlias = _typing.Literal["peak_waiting"]  # noqa: Y015
+    _WhichOneofArgType__peak_waiting: _TypeAlias = _typing.Literal["_peak_waiting", b"_peak_waiting"]  # noqa: Y015
+    _WhichOneofReturnType__waiting: _TypeAlias = _typing.Literal["waiting"]  # noqa: Y015
+    _WhichOneofArgType__waiting: _TypeAlias = _typing.Literal["_waiting", b"_waiting"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__longest_wait_seconds) -> _WhichOneofReturnType__longest_wait_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_wait_seconds) -> _WhichOneofReturnType__mean_wait_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_waiting) -> _WhichOneofReturnType__peak_waiting | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting) -> _WhichOneofReturnType__waiting | None: ...
+
+Global___WaitPoint: _TypeAlias = WaitPoint  # noqa: Y015
+
+@_typing.final
 class OverviewRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

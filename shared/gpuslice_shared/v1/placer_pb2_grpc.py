@@ -323,6 +323,16 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportReportRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReportExport.FromString,
                 _registered_method=True)
+        self.GetGrantHistory = channel.unary_unary(
+                '/gpuslice.v1.Placer/GetGrantHistory',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.GrantRef.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.GrantHistory.FromString,
+                _registered_method=True)
+        self.GetFleetHistory = channel.unary_unary(
+                '/gpuslice.v1.Placer/GetFleetHistory',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.FleetHistoryRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.FleetHistory.FromString,
+                _registered_method=True)
         self.GetOverview = channel.unary_unary(
                 '/gpuslice.v1.Placer/GetOverview',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.OverviewRequest.SerializeToString,
@@ -745,6 +755,20 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetGrantHistory(self, request, context):
+        """Returns a grant's memory and activity over its life, whether it is live or has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetFleetHistory(self, request, context):
+        """Returns the fleet's use and a queue's waits over the last day, week or month.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetOverview(self, request, context):
         """Returns one page of what the dashboard shows.
         """
@@ -1048,6 +1072,16 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.ExportReport,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ExportReportRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ReportExport.SerializeToString,
+            ),
+            'GetGrantHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetGrantHistory,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.GrantRef.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.GrantHistory.SerializeToString,
+            ),
+            'GetFleetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetFleetHistory,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.FleetHistoryRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.FleetHistory.SerializeToString,
             ),
             'GetOverview': grpc.unary_unary_rpc_method_handler(
                     servicer.GetOverview,
@@ -2586,6 +2620,60 @@ class Placer:
             '/gpuslice.v1.Placer/ExportReport',
             gpuslice__shared_dot_v1_dot_placer__pb2.ExportReportRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.ReportExport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetGrantHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/GetGrantHistory',
+            gpuslice__shared_dot_v1_dot_placer__pb2.GrantRef.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.GrantHistory.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFleetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/GetFleetHistory',
+            gpuslice__shared_dot_v1_dot_placer__pb2.FleetHistoryRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.FleetHistory.FromString,
             options,
             channel_credentials,
             insecure,

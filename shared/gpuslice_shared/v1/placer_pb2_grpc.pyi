@@ -158,6 +158,10 @@ class PlacerStub:
     """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
     ExportReport: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ExportReportRequest, _placer_pb2.ReportExport]
     """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it."""
+    GetGrantHistory: _grpc.UnaryUnaryMultiCallable[_placer_pb2.GrantRef, _placer_pb2.GrantHistory]
+    """Returns a grant's memory and activity over its life, whether it is live or has ended."""
+    GetFleetHistory: _grpc.UnaryUnaryMultiCallable[_placer_pb2.FleetHistoryRequest, _placer_pb2.FleetHistory]
+    """Returns the fleet's use and a queue's waits over the last day, week or month."""
     GetOverview: _grpc.UnaryUnaryMultiCallable[_placer_pb2.OverviewRequest, _placer_pb2.Overview]
     """Returns one page of what the dashboard shows."""
     GetDetail: _grpc.UnaryUnaryMultiCallable[_placer_pb2.DetailRequest, _placer_pb2.Detail]
@@ -295,6 +299,10 @@ class PlacerAsyncStub(PlacerStub):
     """Returns the grants that are idle or oversized, and those that take more than their share of a GPU."""
     ExportReport: _aio.UnaryUnaryMultiCallable[_placer_pb2.ExportReportRequest, _placer_pb2.ReportExport]  # type: ignore[assignment]
     """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it."""
+    GetGrantHistory: _aio.UnaryUnaryMultiCallable[_placer_pb2.GrantRef, _placer_pb2.GrantHistory]  # type: ignore[assignment]
+    """Returns a grant's memory and activity over its life, whether it is live or has ended."""
+    GetFleetHistory: _aio.UnaryUnaryMultiCallable[_placer_pb2.FleetHistoryRequest, _placer_pb2.FleetHistory]  # type: ignore[assignment]
+    """Returns the fleet's use and a queue's waits over the last day, week or month."""
     GetOverview: _aio.UnaryUnaryMultiCallable[_placer_pb2.OverviewRequest, _placer_pb2.Overview]  # type: ignore[assignment]
     """Returns one page of what the dashboard shows."""
     GetDetail: _aio.UnaryUnaryMultiCallable[_placer_pb2.DetailRequest, _placer_pb2.Detail]  # type: ignore[assignment]
@@ -765,6 +773,22 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.ReportExport, _abc.Awaitable[_placer_pb2.ReportExport]]:
         """Returns a report of usage or of waste as CSV, as `gpuslice report --csv` prints it."""
+
+    @_abc_1.abstractmethod
+    def GetGrantHistory(
+        self,
+        request: _placer_pb2.GrantRef,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.GrantHistory, _abc.Awaitable[_placer_pb2.GrantHistory]]:
+        """Returns a grant's memory and activity over its life, whether it is live or has ended."""
+
+    @_abc_1.abstractmethod
+    def GetFleetHistory(
+        self,
+        request: _placer_pb2.FleetHistoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.FleetHistory, _abc.Awaitable[_placer_pb2.FleetHistory]]:
+        """Returns the fleet's use and a queue's waits over the last day, week or month."""
 
     @_abc_1.abstractmethod
     def GetOverview(

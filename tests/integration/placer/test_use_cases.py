@@ -116,6 +116,8 @@ CASES = [
     ("ListQueues", EVERYONE, lambda api, who: whole(api.fleet.queues(who))),
     ("GetPlan", EVERYONE, lambda api, who: whole(api.fleet.day_plan(who))),
     ("GetOverview", EVERYONE, lambda api, who: api.fleet.overview(who, {})),
+    ("GetGrantHistory", EVERYONE, lambda api, who: api.history.of_grant(who, "ann")),
+    ("GetFleetHistory", EVERYONE, lambda api, who: api.history.of_fleet(who, "Week", "default")),
     ("GetReport", EVERYONE, lambda api, who: whole(api.reports.report(who, ["USER"], 0, None))),
     ("ExportFleet", EVERYONE, lambda api, who: api.exports.fleet(who)),
     ("ExportEvents", EVERYONE, lambda api, who: whole(api.exports.events(who, 0, None))),
