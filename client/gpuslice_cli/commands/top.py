@@ -140,7 +140,7 @@ class _Screen:
         if page.matching:
             yield from VIEWS[self.view].render(page)
         elif self.view == "gpus" and (self.fits or self.idle):
-            wanted = filter(None, [self.fits and f"room for {self.fits}", self.idle and "an idle grant"])
+            wanted = filter(None, [f"room for {self.fits}" if self.fits else "", "an idle grant" if self.idle else ""])
             yield Text(f"No {'matching ' if self.filter else ''}host has {' and '.join(wanted)}.")
         elif self.filter:
             yield Text("Nothing matches the filter.")
