@@ -5,10 +5,12 @@ import json
 import os
 import pty
 import re
+import select
 import subprocess
 import time
 import urllib.error
 import urllib.request
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -44,27 +46,67 @@ def test_its_one_call_only_reads_and_shows_no_spec(cluster):
     assert [host["name"] for host in json.loads(ask("overview?offset=7&limit=1"))["hosts"]] == ["lab"]
 
 
+@contextmanager
+def running_top(cluster, *arguments, columns):
+    """Run `top` on a terminal. Yield a function that presses keys, and waits until some texts have been drawn."""
+    ours, theirs = pty.openpty()
+    env = {"TERM": "xterm", "COLUMNS": str(columns), "LINES": "100"}
+    top = cluster.spawn(*GPUSLICE, "top", *arguments, stdin=theirs, stdout=theirs, env=env)
+
+    def press(keys, *texts):
+        os.write(ours, keys)
+        seen = bytearray()
+        while not all(text in seen for text in texts):
+            assert select.select([ours], [], [], 20)[0], seen.decode(errors="replace")
+            seen.extend(os.read(ours, 2**16))
+
+    yield press
+    press(b"q", b"\x1b[?1049l")
+    assert top.wait(10) == 0
+    os.close(ours), os.close(theirs)
+
+
 def test_top_prints_once_and_follows_keys_on_a_terminal(cluster):
     cluster.client.acquire(name="[bold]x", memory="1GiB")
     said = cluster.cli("top").stdout
     assert re.search(r"exclusive #{25}={3}  97% train \(\w+\) 71/79", said) and "[bold]x (" in said
-    ours, theirs = pty.openpty()
-    top = cluster.spawn(*GPUSLICE, "top", stdin=theirs, stdout=theirs, env={"TERM": "xterm", "COLUMNS": "120"})
-
-    def press(keys, text):
-        os.write(ours, keys)
-        seen = bytearray()
-        until(lambda: seen.extend(os.read(ours, 2**16)) or text in seen)
-
-    press(b"", b"train")
-    for keys, text in ((b"2", b"NV18"), (b"3", b"vision"), (b"4", b"pretrain"), (b"5", b"chat"), (b"6", b"a service")):
-        press(keys, text)
-    press(b"7", b"takes 85%")
-    press(b"1/nothing\n", b"Nothing matches")
-    press(b"q", b"\x1b[?1049l")
-    assert top.wait(30) == 0
-    os.close(ours), os.close(theirs)
+    with running_top(cluster, columns=120) as press:
+        press(b"", b"train")
+        views = {
+            b"2": b"NV18",
+            b"3": b"vision",
+            b"4": b"pretrain",
+            b"5": b"chat",
+            b"6": b"a service",
+            b"7": b"takes 85%",
+        }
+        for key, text in views.items():
+            press(key, text)
+        press(b"1/nothing\n", b"Nothing matches")
     cluster.client.release("[bold]x")
+
+
+def test_top_takes_tabs_in_a_filter_pauses_and_follows_keys_while_the_placer_hangs(cluster):
+    arguments = ("--filter", "rack=r2\tfinetune", "--interval", "0.2s")
+    with ExitStack() as past_quitting, running_top(cluster, *arguments, columns=120) as press:
+        press(b"", b"1 to 1 of 1")
+        press(b"/\tlab\n", b"/rack=r2 finetune lab ")
+        press(b"z", b"Paused")
+        with cluster.stopped("placer"):
+            press(b"j", b"The placer is not answering. The figures are from")
+            press(b"3", b"This cannot be shown until the placer answers.")
+        press(b"/\x1b", b"vision")
+        past_quitting.enter_context(cluster.stopped("placer"))
+        press(b"2", b"Loading")
+
+
+def test_top_cuts_off_nothing_on_a_narrow_terminal(cluster):
+    name = "n" * 44
+    waiter = cluster.client.submit(name=name, gpus=8, wait=True)
+    with running_top(cluster, columns=50) as press:
+        press(b"", b"7 noisy", b"/: filter", b"2 waiting", b"71/79", b"17/20")
+        press(b"4", name.encode(), b"Why: " + waiter.reason.message[:20].encode())
+    cluster.client.release(name)
 
 
 def test_waste_names_idle_and_oversized_grants_with_what_would_do(cluster):
