@@ -49,21 +49,21 @@ def _warnings(writer: Writer, hosts: Collection[Host], unread: Collection[Gpu]) 
             "Running work goes on, but nothing can start, and no figure of the hosts is live."
         )
     elif overdue := [host for host in hosts if host.up and host.overdue]:
-        messages["hosts_overdue"] = f"Reports are overdue, so the figures are old, from {_last_heard(overdue, now)}."
+        messages["hosts_overdue"] = f"Figures are old on hosts whose reports are overdue: {_last_heard(overdue, now)}."
     if writer.store_problem:
         messages["database_unwritable"] = f"No grant can start or end, since {writer.store_problem}."
     if unheard := sorted(host.name for host in hosts if not host.up and host.reported_at is None):
         messages["hosts_unheard"] = (
-            f"Not heard since the placer started {_duration(now - writer.started_at)} ago, "
-            f"so their use is unknown: {some(unheard, _MAX_NAMED)}."
+            "GPU use is unknown on hosts that have not reported since the placer started "
+            f"{_duration(now - writer.started_at)} ago: {some(unheard, _MAX_NAMED)}."
         )
     if down := [host for host in hosts if not host.up and host.reported_at is not None]:
-        messages["hosts_down"] = f"Down, so their use is unknown: {_last_heard(down, now)}."
+        messages["hosts_down"] = f"GPU use is unknown on hosts that are down: {_last_heard(down, now)}."
     if unread:
         names = [
             f"{gpu.host.name} GPU {gpu.info.index}{_ago('read', freshness.last_read_at(gpu), now)}" for gpu in unread
         ]
-        messages["gpus_unread"] = f"The driver gives no figures, so the use is unknown, of {some(names, _MAX_NAMED)}."
+        messages["gpus_unread"] = f"GPU use is unknown where the driver gives no figures: {some(names, _MAX_NAMED)}."
     return [{"code": code, "message": message} for code, message in messages.items()]
 
 
