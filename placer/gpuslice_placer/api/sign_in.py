@@ -68,7 +68,7 @@ class SignInApi:
         """Use up a link's code, and return the secret of a new session."""
         caller = self._tokens.codes.get(code)
         if caller is None:
-            raise Unauthenticated("this sign-in link has been used or has expired; `gpuslice dashboard` prints another")
+            raise Unauthenticated("this sign-in link has been used or has expired")
         self._tokens.session_caller(caller)  # The token or the host behind the link may have lapsed since.
         self._tokens.codes.discard(code)
         secret, _ = self._tokens.sessions.issue(caller)

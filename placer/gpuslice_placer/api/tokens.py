@@ -20,7 +20,7 @@ from gpuslice_shared.spec.fields import Duration, InputModel, Name
 
 _NAME: TypeAdapter[str] = TypeAdapter(Name)
 _EXPIRED = "has expired"
-_SESSION_ENDED = "your session has ended; `gpuslice dashboard` prints a link that signs you in again"
+_SESSION_ENDED = "your session has ended"
 
 
 class Unauthenticated(Denied):

@@ -1,6 +1,7 @@
 // The page's state, which is kept after the # of its address: `view`, and such fields as `id`, `filter` and `offset`.
 // So every page has a link of its own, and Back and Forward work.
-import { signIn } from "./session.js";
+import { keepToken } from "./session.js";
+import { signInWithCode } from "./signing.js";
 import { useEffect, useState } from "./ui.js";
 
 const NAVIGATED_EVENT = "gpuslice-navigated";
@@ -22,17 +23,18 @@ export function go(fields, { replace = false } = {}) {
 // Changes some fields of the present page's address, and keeps the others.
 export const changeAddress = (changes, options) => go({ ...read(), ...changes }, options);
 
-// Signs in with the address's token, if it has one, and takes that out of the address and the history.
-function takeToken() {
-  const { token, ...fields } = read();
-  if (token === undefined) return;
+// Signs in with the address's code or token, if it has one, and takes that out of the address and the history.
+function takeSecret() {
+  const { code, token, ...fields } = read();
+  if (code === undefined && token === undefined) return;
   history.replaceState(null, "", href(fields));
-  signIn(token);
+  if (code === undefined) keepToken(token);
+  else signInWithCode(code);
 }
 
-takeToken();
+takeSecret();
 addEventListener("hashchange", () => {
-  takeToken();
+  takeSecret();
   dispatchEvent(new Event(NAVIGATED_EVENT));
 });
 

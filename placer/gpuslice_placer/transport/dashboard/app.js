@@ -8,7 +8,8 @@ import { html, render } from "./ui.js";
 
 function App() {
   const address = useAddress();
-  const { token, problem } = useSession();
+  const { token, problem, waiting } = useSession();
+  if (waiting) return html`<main class="sign-in"><p class="empty" aria-busy="true">Signing in…</p></main>`;
   // The key drops all that was fetched with another token.
   return token ? html`<${Frame} key=${token} address=${address} />` : html`<${SignIn} problem=${problem} />`;
 }

@@ -1,7 +1,8 @@
 // The list of views, and who is signed in. It is a side bar on a wide screen, and a menu on a narrow one.
 import { go, href } from "../address.js";
 import { GROUPS, ROUTES } from "../routes.js";
-import { signOut, useIdentity } from "../session.js";
+import { useIdentity } from "../session.js";
+import { signOut } from "../signing.js";
 import { classes, html, useState } from "../ui.js";
 import { useKeys } from "./keys.js";
 
@@ -14,7 +15,7 @@ function Caller() {
   return html`
     <div class="caller">
       ${identity && html`<p><bdi>${identity.user}</bdi> <span class="badge">${identity.role}</span></p>`}
-      <button onClick=${() => signOut()}>Sign out</button>
+      <button onClick=${signOut}>Sign out</button>
     </div>`;
 }
 

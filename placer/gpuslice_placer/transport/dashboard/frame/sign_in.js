@@ -1,5 +1,5 @@
-// The form that asks for a token.
-import { signIn } from "../session.js";
+// The form that says how to get a sign-in link, and takes a token instead.
+import { keepToken } from "../session.js";
 import { html, useLayoutEffect, useRef } from "../ui.js";
 import { Brand } from "./navigation.js";
 
@@ -11,7 +11,7 @@ export function SignIn({ problem }) {
     event.preventDefault();
     const token = field.current.value.trim();
     field.current.value = "";
-    signIn(token);
+    keepToken(token);
   }
 
   return html`
@@ -19,6 +19,7 @@ export function SignIn({ problem }) {
       <form id="login" class="panel" onSubmit=${submit}>
         <h1><${Brand} /></h1>
         ${problem && html`<p id="problem" class="notice bad" role="alert">${problem}</p>`}
+        <p>Run <code>gpuslice dashboard</code> and open the link that it prints, or give a token.</p>
         <label>Token <input id="token" ref=${field} type="password" autocomplete="current-password" required /></label>
         <button class="primary">Show the fleet</button>
         <p class="faint">
