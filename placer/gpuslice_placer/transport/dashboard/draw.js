@@ -17,13 +17,15 @@ const asPercent = (share) => `${(100 * share).toFixed(2)}%`;
 export const Bar = ({ kind, children }) => html`<div class=${classes("bar", kind)}>${children}</div>`;
 
 // A part of a `Bar`. `start` and `length` are shares of the bar, and `filled` is a share of the slice. `label` and the
-// children are written on it, and `words` describe it in full. Other properties become its attributes.
+// children are written on it, and `words` describe it in full. Other properties become its attributes, and one
+// with `href` is a link.
 export function Slice({ kind, label = "", words, start, length, filled = 0, children, ...attributes }) {
   const style = { left: asPercent(start), width: asPercent(length), "--hue": hue(label) };
   return html`
-    <div class=${classes("slice", kind)} style=${style} role="img" title=${words} aria-label=${words} ...${attributes}>
+    <${attributes.href ? "a" : "div"} class=${classes("slice", kind)} style=${style}
+      role=${attributes.href ? null : "img"} title=${words} aria-label=${words} ...${attributes}>
       <i style=${{ width: asPercent(Math.min(1, filled)) }} /><bdi>${label}${children}</bdi>
-    </div>`;
+    <//>`;
 }
 
 // Explains slices by samples, since words such as "dark" hold in only one colour scheme.

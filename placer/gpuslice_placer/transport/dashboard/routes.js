@@ -10,11 +10,15 @@
 //   Without `list`, `page` may be null, and is good only for its `totals` and `at`.
 import { gpuFilterFields, GpuFilters, whyNoGpus } from "./views/gpu_filters.js";
 import { Gpus } from "./views/gpus.js";
+import { GrantPage } from "./views/grant.js";
+import { HostPage } from "./views/host.js";
 import { Links } from "./views/links.js";
+import { Mine } from "./views/mine.js";
 import { Noisy } from "./views/noisy.js";
 import { DayPlan } from "./views/plan.js";
 import { Queues } from "./views/queues.js";
 import { Services } from "./views/services.js";
+import { SweepPage } from "./views/sweep.js";
 import { Waiting } from "./views/waiting.js";
 
 const NO_HOSTS = "No host has joined yet.";
@@ -34,6 +38,7 @@ export const ROUTES = [
     name: "links", title: "Links", View: Links, group: "Fleet", key: "2",
     list: { part: "hosts", limit: 24, empty: NO_HOSTS },
   },
+  { name: "mine", title: "Mine", View: Mine, group: "Work", key: "0" },
   {
     name: "queues", title: "Queues", View: Queues, group: "Work", key: "3",
     list: { part: "queues", limit: 100, empty: "There are no queues." },
@@ -54,6 +59,9 @@ export const ROUTES = [
     name: "noisy", title: "Noisy neighbours", View: Noisy, group: "Reports", key: "7",
     list: { part: "noisy", limit: 100, empty: "Nobody takes more than their share of a GPU." },
   },
+  { name: "grant", title: "Grant", View: GrantPage },
+  { name: "sweep", title: "Sweep", View: SweepPage },
+  { name: "host", title: "Host", View: HostPage },
 ];
 
 export const routeOf = (address) => ROUTES.find((route) => route.name === address.view) ?? ROUTES[0];

@@ -4,6 +4,9 @@ import { addStyles, html, useId, useLayoutEffect, useRef, useState } from "../ui
 
 addStyles(import.meta.url);
 
+// The first click of a double click may have opened the dialog, with its button right under the pointer.
+const ignoreRepeatedClick = (event) => event.detail > 1 && event.preventDefault();
+
 // A modal dialog, open for as long as it is rendered. Its children say what will happen, and may hold named fields.
 // `onConfirm(fields)` gets their values and makes the call. If that throws, the dialog stays open and shows why.
 // `onClose()` is called when the change is made, or the user has backed out.
@@ -39,7 +42,9 @@ export function ConfirmDialog({ title, confirmLabel, danger, onConfirm, onClose,
         ${problem && html`<p class="notice bad" role="alert">${problem}</p>`}
         <div class="buttons">
           <button type="button" onClick=${() => dialog.current.close()}>Go back</button>
-          <button class=${danger ? "danger" : "primary"} aria-disabled=${busy}>${confirmLabel}</button>
+          <button class=${danger ? "danger" : "primary"} aria-disabled=${busy} onClick=${ignoreRepeatedClick}>
+            ${confirmLabel}
+          </button>
         </div>
       </form>
     </dialog>`;

@@ -1,5 +1,6 @@
 // The view of each host's GPUs, with what is granted on them and what is really used.
 import { OldMark } from "../components/freshness.js";
+import { href } from "../address.js";
 import { HostHeading } from "../components/host_heading.js";
 import { Problems } from "../components/states.js";
 import { tagTexts } from "../components/tags.js";
@@ -59,6 +60,7 @@ function GpuBar({ page, gpu, holdings, onFocusHolding }) {
     return html`
       <${Slice} key=${keyOf(held)} kind=${classes(held.noisy && "noisy", idle && "idle")} label=${held.name}
         words=${describe(held, holder)} start=${start} length=${length} filled=${held.usedMib / (held.memoryMib || 1)}
+        href=${held.grantId && href({ view: "grant", id: held.grantId })}
         tabindex="0" onFocus=${() => onFocusHolding(keyOf(held))} onBlur=${() => onFocusHolding(null)}>
         <small> ${held.user}${idle && ` · ${idle}`}</small>
       <//>`;

@@ -3,8 +3,11 @@ import { GrantLink, HostLink } from "../components/links.js";
 import { Table } from "../components/table.js";
 import { html } from "../ui.js";
 
+// A Slurm job has no grant.
+const holder = ({ grantId, name }) => (grantId ? html`<${GrantLink} id=${grantId} name=${name} />` : name);
+
 const COLUMNS = [
-  { title: "Grant", cell: (held) => html`<${GrantLink} name=${held.name} />` },
+  { title: "Grant", cell: holder },
   { title: "User", cell: (held) => held.user },
   { title: "Where", cell: (held) => html`<${HostLink} name=${held.host} /> GPU ${held.gpu}` },
   { title: "What it takes", wide: true, cell: (held) => held.noisy },

@@ -1,13 +1,15 @@
 // The view of the services and their replicas.
-import { GrantLink } from "../components/links.js";
+import { GrantLink, HostLink } from "../components/links.js";
 import { Problems } from "../components/states.js";
 import { Table } from "../components/table.js";
 import { html } from "../ui.js";
 
+const gpuLink = ({ host, gpu }) => html`<${HostLink} name=${host} />:${gpu}${" "}`;
+
 const COLUMNS = [
   { title: "Replica", cell: (replica) => html`<${GrantLink} id=${replica.grantId} name=${replica.name} />` },
   { title: "State", cell: (replica) => replica.state },
-  { title: "GPUs", cell: (replica) => replica.gpus.map((each) => `${each.host}:${each.gpu}`).join(" ") },
+  { title: "GPUs", cell: (replica) => replica.gpus.map(gpuLink) },
   { title: "Endpoint", wide: true, cell: (replica) => replica.endpoint },
   { title: "Note", wide: true, cell: (replica) => replica.message },
 ];
