@@ -12,6 +12,7 @@ import { gpuFilterFields, GpuFilters, whyNoGpus } from "./views/gpu_filters.js";
 import { Gpus } from "./views/gpus.js";
 import { GrantPage } from "./views/grant.js";
 import { HostPage } from "./views/host.js";
+import { History } from "./views/history.js";
 import { Links } from "./views/links.js";
 import { Mine } from "./views/mine.js";
 import { Noisy } from "./views/noisy.js";
@@ -55,6 +56,7 @@ export const ROUTES = [
     name: "plan", title: "Day plan", View: DayPlan, group: "Schedule", key: "6",
     list: { part: "plan", limit: 8, empty: NO_HOSTS },
   },
+  { name: "history", title: "History", View: History, group: "Reports" },
   {
     name: "noisy", title: "Noisy neighbours", View: Noisy, group: "Reports", key: "7",
     list: { part: "noisy", limit: 100, empty: "Nobody takes more than their share of a GPU." },
