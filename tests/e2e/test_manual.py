@@ -30,6 +30,7 @@ PRINTS = {
     "bookings": ["It repeats every week", "Power supply", "Booking psu is deleted", "demo [("],
     "commands": [],
     "configuration": ["10 GiB"],
+    "dashboard": ["/#code="],
     "howto/chain": ["but data ended as failed", "FileNotFoundError", "score is released, with exit code 0", "tidied"],
     "howto/checkpoints": ["saved step 200", "stopped at step 200"],
     "howto/laptop": ["trained with 20480", "nothing has failed", "2 commands"],
