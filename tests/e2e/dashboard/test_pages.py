@@ -13,7 +13,7 @@ pytestmark = pytest.mark.browser
 TAG = "<img src=x onerror=alert(1)>&id=#"
 FLEET = {
     "hosts": [{"name": "dgx", "gpu": "H100-80GB", "gpus": 2}],
-    "queues": {"default": {"quota": 2, "max_time_limit": "4h"}},
+    "queues": {"default": {"quota": 4, "max_time_limit": "4h"}},
 }
 
 
