@@ -8,6 +8,8 @@
 //   The frame then draws the filter and the pager, and renders the view only when `page` has items of that part.
 //   A list with filters of its own has their `Controls`, `fields(address)` for the request, and `whyEmpty(address)`.
 //   Without `list`, `page` may be null, and is good only for its `totals` and `at`.
+import { Bookings } from "./views/bookings.js";
+import { Cost } from "./views/cost.js";
 import { gpuFilterFields, GpuFilters, whyNoGpus } from "./views/gpu_filters.js";
 import { Gpus } from "./views/gpus.js";
 import { GrantPage } from "./views/grant.js";
@@ -21,6 +23,7 @@ import { Queues } from "./views/queues.js";
 import { Services } from "./views/services.js";
 import { SweepPage } from "./views/sweep.js";
 import { Waiting } from "./views/waiting.js";
+import { Waste } from "./views/waste.js";
 
 const NO_HOSTS = "No host has joined yet.";
 
@@ -57,6 +60,9 @@ export const ROUTES = [
     list: { part: "plan", limit: 8, empty: NO_HOSTS },
   },
   { name: "history", title: "History", View: History, group: "Reports" },
+  { name: "bookings", title: "Bookings", View: Bookings, group: "Schedule" },
+  { name: "cost", title: "Cost", View: Cost, group: "Reports" },
+  { name: "waste", title: "Waste", View: Waste, group: "Reports" },
   {
     name: "noisy", title: "Noisy neighbours", View: Noisy, group: "Reports", key: "7",
     list: { part: "noisy", limit: 100, empty: "Nobody takes more than their share of a GPU." },
