@@ -55,7 +55,9 @@ async def as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     except web.HTTPMethodNotAllowed as error:
         message = f"this address takes only {' and '.join(sorted(error.allowed_methods))}"
         return _response(request, Failure(StatusCode.UNIMPLEMENTED, message), {"Allow": error.headers["Allow"]})
-    except Exception:
+    except Exception as error:
+        if isinstance(error, ConnectionError) and (request.transport is None or request.transport.is_closing()):
+            return web.Response()  # The client has gone, which is no fault. aiohttp drops this answer quietly.
         if request.writer.output_size:
             raise  # The answer has begun, so all that aiohttp can do is to log the error and cut the answer off.
         log.exception("an HTTP call of %r failed", request.path)
