@@ -118,3 +118,21 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "Commits take over half a second, and every grant waits for them."}
+  - interval: 1m
+    input_series:
+      - {series: 'gpuslice_broker_connected{instance="a"}', values: 1x10}
+      - {series: 'gpuslice_warning{instance="a", code="broker_silent"}', values: 0x5 1x5}
+      - {series: 'gpuslice_warning{instance="a", code="database_unwritable"}', values: 0x5 1x5}
+    alert_rule_test:
+      - {alertname: GpusliceBrokerHangs, eval_time: 5m}
+      - {alertname: GpusliceDatabaseUnwritable, eval_time: 5m}
+      - alertname: GpusliceBrokerHangs
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {instance: a, code: broker_silent, severity: critical}
+            exp_annotations: {summary: "The broker of a does not answer. Nothing new starts."}
+      - alertname: GpusliceDatabaseUnwritable
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {instance: a, code: database_unwritable, severity: critical}
+            exp_annotations: {summary: "The placer's database refuses writes. `gpuslice status` gives the cause."}
