@@ -1,7 +1,7 @@
 """Protobuf's JSON for the HTTP API. Answers are made in small steps, so that a long one stalls no other call."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from gpuslice_shared.base.errors import BadInput
 
 _MAX_ERROR_CHARACTERS = 1000
+_MAX_ITEMS = 10_000  # For a list or a map in a request. Parsing a million would take many seconds.
 _DECODED_BYTES_PER_STEP = 2**15
 _SCALARS_PER_STEP = 200
 _VARINT, _LENGTH_DELIMITED = 0, 2  # Two of protobuf's wire types.
@@ -22,11 +23,47 @@ def parse(body: bytes, message_type: type[Message]) -> Message:
     """Return the message in a request's body. An empty body stands for an empty message."""
     try:
         text = body.decode(json.detect_encoding(body)).strip() or "{}"
-        if not text.startswith("{"):
-            raise BadInput("the body must be a JSON object")
+        _check_message(json.loads(text), message_type.DESCRIPTOR, "the body")
         return json_format.Parse(text, message_type())
-    except (UnicodeError, json_format.ParseError) as error:
+    except BadInput:
+        raise
+    except (ValueError, RecursionError, json_format.ParseError) as error:
         raise BadInput(f"the body cannot be read: {' '.join(str(error)[:_MAX_ERROR_CHARACTERS].split())}") from None
+
+
+def _check_message(content: object, descriptor: Any, name: str) -> None:
+    """Refuse the mistakes that protobuf's parser lets pass.
+
+    It takes `[]` and `""` for an empty message, and an empty request asks for a whole GPU. It also takes `true` for the
+    number 1, and the last of a field's two spellings.
+    """
+    if not isinstance(content, dict):
+        raise BadInput(f"{name}: must be a JSON object")
+    for key, value in content.items():
+        field = descriptor.fields_by_name.get(key) or descriptor.fields_by_camelcase_name.get(key)
+        if field is None or value is None:
+            continue
+        if key != field.name and field.name in content:
+            raise BadInput(f"{field.name}: is also given as {key}")
+        _check_field(value, field)
+
+
+def _check_field(value: object, field: Any) -> None:
+    kind = field.message_type.fields_by_name["value"] if _is_map(field) else field
+    items: Collection[object] = [value]
+    if field.is_repeated and isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+    if len(items) > _MAX_ITEMS:
+        raise BadInput(f"{field.name}: may have at most {_MAX_ITEMS:,} items")
+    for item in items:
+        if kind.message_type:
+            _check_message(item, kind.message_type, field.name)
+        elif isinstance(item, bool) and kind.type != kind.TYPE_BOOL:
+            raise BadInput(f"{field.name}: cannot be true or false")
+
+
+def _is_map(field: Any) -> bool:
+    return field.message_type is not None and field.message_type.GetOptions().map_entry
 
 
 def pieces(answer: Message | bytes, message_type: type[Message]) -> Iterator[str]:
@@ -59,7 +96,7 @@ def _object(message: Message) -> Iterator[str]:
 
 def _collection(owner: type[Message], field: Any, values: Any) -> Iterator[str]:
     """Yield the JSON of a list or a map, which is the field `field` of a message of the type `owner`."""
-    is_map = field.message_type is not None and field.message_type.GetOptions().map_entry
+    is_map = _is_map(field)
     items = iter(values.items() if is_map else values)
     step = 1 if field.message_type and not is_map else _SCALARS_PER_STEP
     separator = ""
