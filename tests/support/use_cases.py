@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from gpuslice_placer.agent_link import AgentLink
 from gpuslice_placer.api.inputs import RawRequest
+from gpuslice_placer.api.sign_in import DashboardAddress
 from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.use_cases import UseCases
 from gpuslice_placer.engine.handlers import agent_reports
@@ -19,6 +20,7 @@ WRITERS = ("admin", "scheduler", "user")
 FOR_OTHERS = ("admin", "scheduler")
 ADMINS = ("admin",)
 ROOT = Caller("root", "admin", Permits(), "test")
+DASHBOARD = DashboardAddress("https://gpus.example.org/", at_placers_host=False)
 # No agent runs here, so a request for the whole host waits behind the grant `running`, and needs no answer from one.
 WAITS = {"gpus": 2, "wait": True}
 
@@ -44,7 +46,9 @@ async def placer_parts(folder):
     writer = Writer(store)
     link = AgentLink(writer, config.broker)
     writer.clock.broker_heard()
-    api = UseCases(writer, link, Tokens(writer, config, ()), max_pending=100, config_problem=lambda: None)
+    api = UseCases(
+        writer, link, Tokens(writer, config, ()), max_pending=100, config_problem=lambda: None, dashboard=DASHBOARD
+    )
     commits = asyncio.create_task(writer.run())
     report = idle_report(HOST).model_copy(update={"voucher_key": "key", "uptime": 1})
     await writer.apply_durably(lambda engine: agent_reports.apply_report(engine, "n", HOST, report))

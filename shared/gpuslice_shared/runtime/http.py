@@ -1,4 +1,4 @@
-"""A small threaded HTTP server, for Prometheus metrics and the dashboard. With a certificate it speaks TLS."""
+"""A small threaded HTTP server, for Prometheus metrics. With a certificate it speaks TLS."""
 
 import logging
 import socket
