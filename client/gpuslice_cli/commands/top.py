@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import click
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.segment import Segment, SegmentLines
 from rich.text import Text
@@ -154,7 +154,8 @@ class _Screen:
     def render(self, console: Console, feed: Feed) -> list[list[Segment]]:
         """Return the whole screen's lines: the header with any warnings, and as many of the page's lines as fit."""
         tabs = [Text(f" {key} {name} ", "reverse" if name == self.view else "") for key, name in _VIEW_KEYS.items()]
-        header = [summary(feed.page.totals), Phrases(tabs, gap=""), self._key_help(feed), *warning_lines(feed.page)]
+        header: list[RenderableType] = [summary(feed.page.totals), Phrases(tabs, gap=""), self._key_help(feed)]
+        header += warning_lines(feed.page)
         received = time.strftime("%H:%M:%S", time.localtime(feed.received_at))
         if feed.problem:
             header.append(Text(f"{feed.problem} The figures are from {received}, and may be out of date.", "bold red"))

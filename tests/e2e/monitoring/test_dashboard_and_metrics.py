@@ -82,7 +82,9 @@ def test_top_prints_once_and_follows_keys_on_a_terminal(cluster):
         }
         for key, text in views.items():
             press(key, text)
-        press(b"1/nothing\n", b"Nothing matches")
+        press(b"1f70GiB\n", b"It fits on GPU")
+        press(b"i", b"No host has room for 70GiB and an idle grant.")
+        press(b"if\n/nothing\n", b"Nothing matches")
     cluster.client.release("[bold]x")
 
 
