@@ -104,9 +104,13 @@ class SweepApi:
         # the one before it gave up.
         jobs.sort(key=lambda job: job.state == "pending")
         ids = [job.id for job in reversed(jobs)]
+        # A large sweep takes seconds, and a caller who hangs up meanwhile must not leave a part of it to run on.
+        await asyncio.shield(self._cancel_jobs(caller, ids))
+        return await self.get(caller, found.id)
+
+    async def _cancel_jobs(self, caller: Caller, ids: Sequence[str]) -> None:
         for start in range(0, len(ids), MAX_BULK):
             await self._bulk.release(caller, ids[start : start + MAX_BULK], "cancelled")
-        return await self.get(caller, found.id)
 
     async def _update_jobs(self, caller: Caller, jobs: Sequence[Grant], terms: Fields) -> None:
         """Give the terms to each job that is not ending. If some cannot take them, say so after trying them all."""

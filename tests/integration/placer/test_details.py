@@ -1,5 +1,7 @@
 """What the pages of a grant, a sweep, a host and a user are made from, and the calls behind their actions."""
 
+import asyncio
+
 import pytest
 
 from gpuslice_shared.base.errors import BadInput, NotFound
@@ -50,6 +52,14 @@ async def test_a_sweeps_jobs_come_in_pages_and_a_later_sweep_of_its_name_is_kept
     assert await pages(api, sweep=first, phase="ended", result="failed") == [[]]
     assert await pages(api, sweep=second, phase="ended", result="cancelled") == [["later"]]
     assert (await api.details.get(BOB, grant="later"))["sweep"]["id"] == second
+
+
+async def test_a_sweep_is_cancelled_whole_even_if_the_caller_hangs_up(api):
+    last = [await submit(api, f"j{number}", "grid") for number in range(80)][-1]
+    call = asyncio.create_task(api.sweeps.cancel(BOB, "grid"))
+    await api.grants.wait(BOB, last.id)  # It is the first to be cancelled.
+    assert call.cancel()
+    assert (await api.grants.wait(BOB, "j0", timeout=10)).result == "cancelled"
 
 
 async def test_a_users_lists_have_one_row_for_each_sweep(api):
