@@ -142,9 +142,10 @@ class History:
 
     def _series(self, table: sa.Table, condition: sa.ColumnElement[bool]) -> list[tuple[str, bytes]]:
         # The column is read without its type, so that a damaged row that holds text does not end the query.
-        query = sa.select(_as_declared(table.c.name), sa.column("buckets")).where(condition).order_by(table.c.name)
+        buckets: sa.ColumnClause[Any] = sa.column("buckets")
+        query = sa.select(_as_declared(table.c.name), buckets).where(condition).order_by(table.c.name)
         with self._database.errors(), self._engine.connect() as db:
-            return [(name, buckets) for name, buckets in db.execute(query.limit(_RETURNED_ROWS))]
+            return [(name, stored) for name, stored in db.execute(query.limit(_RETURNED_ROWS))]
 
     def grant_series_saved_at(self, rank: int) -> float:
         """Return when the `rank`th newest series of a grant was stored, or 0 if there are fewer."""

@@ -1,5 +1,5 @@
 // The charts of one grant's memory and activity over its life, for its page.
-import { duration, size } from "../format.js";
+import { size } from "../format.js";
 import { usePoll } from "../polling.js";
 import { html } from "../ui.js";
 import { Chart, UNITS } from "./chart.js";
@@ -28,9 +28,7 @@ function Charts({ history: { points, stepSeconds } }) {
           <p class="note">No activity has been measured. The driver does not tell it under MIG or MPS.</p>`}
       <//>
     </div>
-    <p class="note faint">
-      Each step covers ${duration(stepSeconds)}. A gap is a time when it did not run, or was not measured.
-    </p>`;
+    <p class="note faint">A gap is a time when it did not run, or was not measured.</p>`;
 }
 
 // `id` is the grant's id.

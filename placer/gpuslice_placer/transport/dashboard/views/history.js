@@ -29,11 +29,15 @@ const WAITS = [
   line("meanWaitSeconds", "mean of those that started", "accent", "area", "–"),
 ];
 
+const isSampled = (point) => point.hostsDown != null;
+
 // Returns the history without the time before its first sample, or null if it has none.
 function recordedPart(history) {
-  const first = history?.use.findIndex((point) => point.hostsDown != null) ?? -1;
+  const first = history?.use.findIndex(isSampled) ?? -1;
   if (first < 0) return null;
-  return { ...history, use: history.use.slice(first), waits: history.waits.slice(first) };
+  // The newest step may only just have begun, which is no gap.
+  const end = isSampled(history.use.at(-1)) ? undefined : -1;
+  return { ...history, use: history.use.slice(first, end), waits: history.waits.slice(first, end) };
 }
 
 function Spans({ span }) {
