@@ -28,6 +28,9 @@ def up(tmp_path_factory):
 def test_a_booking_is_made_in_its_callers_zone_and_survives_a_restart(up):
     env = up.env | {"TZ": "America/New_York", "COLUMNS": "200"}
     flags = "--queue course --gpus 2 --model a100 --from 2099-03-03T14:00 --for 2h --every week --until 2099-03-17"
+    tried = up.cli("booking", "create", "course", *flags.split(), "--dry-run", env=env)
+    assert "n GPU 0,1" in tried.stdout and "nothing was booked" in tried.stderr
+    assert [each.name for each in up.client.bookings()] == ["psu"]
     assert "Tue 2099-03-10 14:00 to 16:00" in up.cli("booking", "create", "course", *flags.split(), env=env).stdout
     up.cli("booking", "create", "course", *flags.split(), env=env)
     before = [(each.name, each.starts_at, each.created_at) for each in up.client.bookings()]

@@ -202,3 +202,12 @@ def test_cost_and_waste_are_shown_and_their_csv_is_the_commands(cluster, page):
     assert text == cluster.cli("report", "--waste", "--csv").stdout == client.waste_csv()
     assert {"'=1+1", "<b>long</b>"} <= {row["name"] for row in csv.DictReader(text.splitlines())}
     assert_accessible(page)
+
+
+def test_without_the_http_api_even_an_admin_is_offered_no_change(cluster, page):
+    cluster.client.create_booking("kept", gpus=1, from_="2099-09-01", for_="1h")
+    cluster.configure(http_api=False)
+    open_view(page, cluster, "bookings", cluster.tokens["root"], booking="kept")
+    expect(page.locator("#view")).to_contain_text("The dashboard only reads")
+    expect(page.get_by_role("dialog")).to_contain_text("1 GPU")
+    expect(page.locator("#view button", has_text=re.compile(r"Delete|Book GPUs|\+"))).to_have_count(0)
