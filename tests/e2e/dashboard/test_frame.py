@@ -35,7 +35,7 @@ def test_the_dashboard_is_live_takes_names_as_text_and_works_by_keyboard(cluster
     press("3", "vision", "borrowed", "<b>eve</b>")
     press("4", f"{TAG}2", "pretrain", cluster.client.get("pretrain").reason.code)
     press("5", "chat", "ready")
-    press("6", "train", "chat", "dgx 7")
+    press("6", "train", "chat", "dgx")
     press("7", "sweep", "takes 85% of the SMs")
     press("1/RACK=r2 finetune\n", "lab")
     expect(page.locator("main h2")).to_have_count(1)
