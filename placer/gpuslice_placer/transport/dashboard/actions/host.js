@@ -36,11 +36,10 @@ function Cordon({ detail, onClose }) {
     <//>`;
 }
 
-const STOPPING = "on all its hosts, and loses what is not saved. Jobs with requeue wait again:";
 const DRAINS = {
   wait: { label: "Let it finish", fate: "This work runs to its end, and services move their replicas:" },
-  by: { label: "Stop it at a set time", fate: `Its users are told. What still runs then is stopped ${STOPPING}` },
-  force: { label: "Stop it now", fate: `This work is stopped now ${STOPPING}` },
+  by: { label: "Stop it at a set time", fate: "The users of this work are told, and what still runs then is stopped:" },
+  force: { label: "Stop it now", fate: "This work is stopped now:" },
 };
 
 function Drain({ detail, onClose }) {
@@ -61,6 +60,8 @@ function Drain({ detail, onClose }) {
       ${kind === "by" && html`
         <label>When, such as 2h, or fri 18:00 in the placer's time zone <input name="by" required /></label>`}
       <${Work} detail=${detail} fate=${DRAINS[kind].fate} />
+      ${kind !== "wait" && html`
+        <p>A job stops on all its hosts, and loses any work that is not saved. One with requeue waits again.</p>`}
       ${kind === "wait" && host.drainBy && html`
         <p>What still runs at ${dateAndTime(host.drainBy)} is stopped all the same, as was set earlier.</p>`}
       <${NoteField} host=${host} />

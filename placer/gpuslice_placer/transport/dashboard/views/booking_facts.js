@@ -1,5 +1,5 @@
 // A booking in words: whose it is, what it holds and when, and the work that is in its way.
-import { GrantLink } from "../components/links.js";
+import { GrantLink, HostLink } from "../components/links.js";
 import { dayAndTime, timeSpan } from "../days.js";
 import { duration } from "../format.js";
 import { addStyles, html } from "../ui.js";
@@ -9,10 +9,13 @@ addStyles(import.meta.url);
 const MAX_NAMED = 4; // The most hosts that a line names.
 const PERIODS = { 3600: "hour", 86400: "day", 604800: "week" };
 
-function some(names, separator = ", ") {
-  const more = names.length > MAX_NAMED ? ` and ${names.length - MAX_NAMED} more` : "";
-  return names.slice(0, MAX_NAMED).join(separator) + more;
+// Returns the first few items, which are texts or elements, with separators between them.
+function some(items, separator = ", ") {
+  const more = items.length > MAX_NAMED ? ` and ${items.length - MAX_NAMED} more` : "";
+  return [...items.slice(0, MAX_NAMED).flatMap((item, at) => (at ? [separator, item] : [item])), more];
 }
+
+const hostLink = (name) => html`<${HostLink} name=${name} />`;
 
 export function ownerOf({ maintenance, user, queue }) {
   if (maintenance) return "maintenance";
@@ -21,9 +24,10 @@ export function ownerOf({ maintenance, user, queue }) {
 }
 
 export function holdingOf({ gpus, models, hosts }) {
-  if (gpus == null) return `All of ${some(hosts)}`;
+  const names = some(hosts).join("");
+  if (gpus == null) return `All of ${names}`;
   const ofModels = models.length > 0 ? ` (${models.join(" or ")})` : "";
-  return `${gpus} ${gpus === 1 ? "GPU" : "GPUs"}${ofModels}${hosts.length > 0 ? ` on ${some(hosts)}` : ""}`;
+  return `${gpus} ${gpus === 1 ? "GPU" : "GPUs"}${ofModels}${hosts.length > 0 ? ` on ${names}` : ""}`;
 }
 
 function repeatsOf({ everySeconds, until, timeZone }) {
@@ -32,15 +36,15 @@ function repeatsOf({ everySeconds, until, timeZone }) {
 }
 
 function Occurrence({ occurrence: { startsAt, endsAt, hosts } }) {
-  const gpus = some(hosts.map((host) => `${host.name} GPU ${host.gpus.join(",")}`), "; ");
+  const gpus = some(hosts.map((host) => [hostLink(host.name), ` GPU ${host.gpus.join(",")}`]), "; ");
   return html`<div>${timeSpan(startsAt, endsAt)} <small>${gpus}</small></div>`;
 }
 
 function InTheWay({ grants }) {
   const item = (work) => html`
     <li key=${work.id}>
-      <${GrantLink} id=${work.id} name=${work.name} /> of <bdi>${work.user}</bdi>, on ${some(work.hosts)},${" "}
-      ${work.endsAt == null ? "with no time limit" : `until ${dayAndTime(work.endsAt)}`}
+      <${GrantLink} id=${work.id} name=${work.name} /> of <bdi>${work.user}</bdi>, on ${some(work.hosts.map(hostLink))},
+      ${" "}${work.endsAt == null ? "with no time limit" : `until ${dayAndTime(work.endsAt)}`}
     </li>`;
   return html`
     <div class="notice warn in-the-way">

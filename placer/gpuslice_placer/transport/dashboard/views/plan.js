@@ -1,6 +1,6 @@
 // The view of the day plan: what each GPU is to run, and when it is booked, over the next 24 hours.
 import { href } from "../address.js";
-import { HostLink } from "../components/links.js";
+import { GrantLink, HostLink } from "../components/links.js";
 import { Problems } from "../components/states.js";
 import { dayAndTime, timeSpan } from "../days.js";
 import { hue, Legend } from "../draw.js";
@@ -103,7 +103,8 @@ export function DayPlan({ page: { plan } }) {
   const blocks = [...plan.bookings, ...plan.blocks];
   const unnamed = plan.leftOut.length - MAX_LEFT_OUT;
   const problems = [
-    ...plan.leftOut.slice(0, MAX_LEFT_OUT).map((each) => `${each.name} is left out: ${each.reason.message}`),
+    ...plan.leftOut.slice(0, MAX_LEFT_OUT).map(({ grantId, name, reason }) => html`
+      <${GrantLink} id=${grantId} name=${name} /> is left out: ${reason.message}`),
     unnamed > 0 && `And ${unnamed} more. \`gpuslice plan\` lists all that are left out.`,
     ...plan.shortfall.map((each) => `${each.service} has no room for ${each.replicas} replicas at ${clock(each.at)}.`),
   ];
