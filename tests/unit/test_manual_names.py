@@ -10,7 +10,7 @@ from tests.support.manual import PAGES, ROOT
 
 SOURCES = ("admin", "agent", "client", "placer", "shared", "sim")
 FOR_DEVELOPERS = ("architecture", "CONTRIBUTING")
-FILE_NAME = re.compile(r".*\.(py|md|proto|txt|toml|json)")
+FILE_NAME = re.compile(r".*\.(py|md|proto|txt|toml|json|js|css)")
 
 
 def spans(page):
@@ -49,6 +49,8 @@ def members():
             for node in module.body:
                 if isinstance(node, ast.ClassDef):
                     found[node.name].update(defined_in(node))
+        for path in (ROOT / folder).rglob("*.js"):
+            found[path.name].update(re.findall(r"^export (?:function|const|class) (\w+)", path.read_text(), re.M))
     return dict(found)
 
 
@@ -56,7 +58,7 @@ def members():
 def test_every_path_that_is_named_exists(page, paths):
     """A page may give only the end of a path. Users' pages also name files that are not the project's."""
     if page in FOR_DEVELOPERS:
-        pattern = r"[\w./-]+(/|\.py|\.md|\.proto|\.txt)|\.ci/[\w-]+"
+        pattern = r"[\w./-]+(/|\.py|\.md|\.proto|\.txt)|[a-z_/]+\.(js|css)|\.ci/[\w-]+"
     else:
         pattern = r"\w[\w/-]*/\w+\.py|tests/[\w/]+/"
     named = [span for span in spans(page) if re.fullmatch(pattern, span)]
