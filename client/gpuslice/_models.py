@@ -5,7 +5,7 @@ every field of a message, so a field that is added to the .proto must be added h
 unknown or not applicable. Times are seconds since 1970.
 
 The classes are defined in `_grant_models` and `_fleet_models`. Python takes most of a millisecond to build a dataclass,
-and `gpuslice run` needs only those of the first module, so the second is imported when one of its names is first used.
+and `gpuslice run` needs only those of the first, so the second is imported when one of its names is first used.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -1,0 +1,83 @@
+"""The values for services and their replicas."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpuslice._fleet_models.hosts import GpuRef
+from gpuslice._grant_models import Grant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """One running or pending copy of a service, which is a grant."""
+
+    name: str
+    grant_id: str
+    revision: int
+    state: str
+    gpus: tuple[GpuRef, ...]
+    endpoint: str | None
+    restarts: int
+    message: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    """A set of replicas that the placer keeps at a wanted count."""
+
+    name: str
+    user: str
+    state: str
+    revision: int
+    wanted: int
+    need: int  # The wanted count, without headroom.
+    ready: int
+    manual: bool
+    scaling_reason: str
+    figures: dict[str, float]  # The metrics' latest values.
+    problem: str | None
+    endpoints: tuple[str, ...]
+    replicas: tuple[Replica, ...]
+    created_at: float
+    spec: dict[str, Any]  # In the form that a file would have.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """A member of a replica that a service's runner is to run on its host."""
+
+    grant: Grant
+    member: int
+    spec: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssignmentList:
+    """The placer's answer to a runner's heartbeat."""
+
+    user: str | None
+    assignments: tuple[Assignment, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Impact:
+    """What a loss of hosts would do to one service. Counts are of replicas."""
+
+    service: str
+    need: int
+    ready: int
+    lost: int
+    below_need: bool
+    to_replace: int
+    fit: int
+    fit_by_stopping: int
+    obstacle: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """A set of hosts, and what losing them would do to the services."""
+
+    lose: str
+    hosts: tuple[str, ...]
+    services: tuple[Impact, ...]
