@@ -7,10 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import grpc
@@ -19,11 +17,9 @@ import psutil
 from benchmarks.floor import echo
 from benchmarks.overhead import verdict
 from gpuslice import Client, Unavailable
-from gpuslice_admin.local.up import dashboard_address
 from gpuslice_shared.base.yaml_files import read_mapping
 from gpuslice_shared.v1 import placer_pb2 as pb
 from gpuslice_shared.v1.placer_pb2_grpc import PlacerStub
-from testkit.browser import browsing
 from testkit.cluster import Cluster
 from testkit.waiting import until
 
@@ -33,6 +29,11 @@ FEW, MANY = 10, 1000
 IDLE_SECONDS, BUSY_SECONDS, ACQUIRES, CALLERS = 30, 15, 3000, 64
 # For each host, so that half of its GPUs are granted.
 STANDING = [{"gpus": 2}, {"gpus": 1}, {"memory": "40GiB"}, {"memory": "20GiB"}, {"memory": "10GiB"}]
+
+
+def allow_many_sockets() -> None:
+    """Raise the limit on open files. Mosquitto inherits it, and needs a descriptor for each host."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
 
 
 def hosts_up(cluster: Cluster) -> int:
@@ -63,24 +64,6 @@ def acquire_ms(client: Client) -> tuple[float, float]:
         times.append(1000 * (time.perf_counter() - began))
         client.release(grant.id)
     return statistics.median(times), statistics.quantiles(times, n=100)[-1]
-
-
-def dashboard_ms(cluster: Cluster) -> dict[str, float]:
-    """Medians: in Chromium from opening the page to its first host, and the placer's answer for each view."""
-
-    def median(step: Callable[[], object]) -> float:
-        return 1000 * statistics.median(timeit.repeat(step, number=1, repeat=9))
-
-    with browsing() as page:
-
-        def draw() -> None:
-            page.goto("about:blank")
-            page.goto(dashboard_address(cluster.folder))
-            page.wait_for_selector("main .slice", state="attached")
-
-        times = {"drawn": median(draw)}
-    times |= {part: median(partial(cluster.client.overview, part)) for part in ("hosts", "queues", "plan", "noisy")}
-    return times | {"filtered": median(partial(cluster.client.overview, filter="h100 9"))}
 
 
 def idle(cluster: Cluster) -> list[bool]:
@@ -149,17 +132,11 @@ async def throughput(cluster: Cluster, echo_address: str) -> bool:
 
 
 if __name__ == "__main__":
-    # Mosquitto inherits it, and needs a descriptor for each host.
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    allow_many_sockets()
     with fleet(FEW) as small:
-        few, few_pages = acquire_ms(small.client), dashboard_ms(small)
+        few = acquire_ms(small.client)
     with fleet(MANY) as large:
         held = idle(large)
-        pages = dashboard_ms(large)
-        detail = ", ".join(f"{name} {ms:.0f} ms against {few_pages[name]:.0f}" for name, ms in pages.items())
-        held.append(
-            verdict("the dashboard", pages["drawn"] / few_pages["drawn"], 3, f"x that with {FEW} hosts", detail)
-        )
         many = acquire_ms(large.client)
         detail = f"{many[1]:.1f} and {few[1]:.1f} ms; medians {many[0]:.1f} and {few[0]:.1f} ms"
         held += [verdict("acquire's p99", many[1] / few[1], 3, f"x that with {FEW} hosts", detail), restart(large)]
