@@ -52,7 +52,7 @@ def scene(folder):
 
 
 if __name__ == "__main__":
-    window = {"width": 1280, "height": 468}
+    window = {"width": 1280, "height": 720}
     with tempfile.TemporaryDirectory() as folder, scene(Path(folder)), browsing(viewport=window) as page:
         page.goto(dashboard_address(Path(folder)))
         page.wait_for_selector(".noisy")
