@@ -9,6 +9,7 @@ from benchmarks.load import FEW, MANY, allow_many_sockets, fleet
 from benchmarks.overhead import verdict
 from gpuslice_admin.local.up import dashboard_address
 from testkit.browser import browsing
+from testkit.cluster import Cluster
 
 ROUNDS = 3
 TARGET = 3
@@ -35,21 +36,23 @@ def open_ms(page: Page, address: str) -> float:
     return ms
 
 
-def median_ms_by_view(hosts: int) -> dict[str, float]:
-    """Open each view that the navigation lists. The views take turns, so that a busy moment spoils no median."""
-    with fleet(hosts) as cluster, browsing() as page:
-        open_ms(page, dashboard_address(cluster.folder))
-        assert page.locator("main .slice").count()
-        views = dict(page.eval_on_selector_all("#tabs a", _LINKS_TO_VIEWS))
-        rounds = [{title: open_ms(page, address) for title, address in views.items()} for _ in range(ROUNDS)]
-    return {title: statistics.median(times[title] for times in rounds) for title in views}
+def views_of(page: Page, cluster: Cluster) -> dict[str, str]:
+    """Sign in, and return the address of each view that the navigation lists, by its title."""
+    open_ms(page, dashboard_address(cluster.folder))
+    assert page.locator("main .slice").count()
+    return dict(page.eval_on_selector_all("#tabs a", _LINKS_TO_VIEWS))
+
+
+def judge(page: Page, title: str, with_few: str, with_many: str) -> bool:
+    """Open a view on the two fleets by turns, so that other work on the machine slows both alike."""
+    pairs = [(open_ms(page, with_few), open_ms(page, with_many)) for _ in range(ROUNDS)]
+    few, many = map(statistics.median, zip(*pairs, strict=True))
+    return verdict(title, many / few, TARGET, f"x that with {FEW} hosts", f"{many:.0f} ms against {few:.0f}")
 
 
 if __name__ == "__main__":
     allow_many_sockets()
-    few, many = median_ms_by_view(FEW), median_ms_by_view(MANY)
-    held = [
-        verdict(title, ms / few[title], TARGET, f"x that with {FEW} hosts", f"{ms:.0f} ms against {few[title]:.0f}")
-        for title, ms in many.items()
-    ]
+    with fleet(FEW) as small, fleet(MANY) as large, browsing() as page:
+        small_views, large_views = views_of(page, small), views_of(page, large)
+        held = [judge(page, title, small_views[title], large_views[title]) for title in small_views]
     sys.exit(0 if all(held) else 1)
