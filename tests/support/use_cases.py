@@ -10,7 +10,6 @@ from gpuslice_placer.api.tokens import Tokens
 from gpuslice_placer.api.use_cases import UseCases
 from gpuslice_placer.engine.handlers import agent_reports
 from gpuslice_placer.permissions import Caller, Permits
-from gpuslice_placer.store.store import Store
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_sim.replay.inventory import idle_report
 from tests.support.writer import HOST, StoreLocation, config_for
@@ -38,11 +37,11 @@ def booking(name, user, start):
 
 
 @asynccontextmanager
-async def placer_parts(folder):
+async def placer_parts(folder, location=None):
     """Yield the use cases, their writer and their link to the agents. The one host is partly taken."""
-    location = StoreLocation(folder / "db")
+    location = location or StoreLocation(folder / "db")
     config = config_for(location, folder).model_copy(update={"local_users": Permits()})
-    store = Store(location.where)
+    store = location.open()
     writer = Writer(store)
     link = AgentLink(writer, config.broker)
     writer.clock.broker_heard()
@@ -66,6 +65,6 @@ async def placer_parts(folder):
 
 
 @asynccontextmanager
-async def placer(folder):
-    async with placer_parts(folder) as (api, _, _):
+async def placer(folder, location=None):
+    async with placer_parts(folder, location) as (api, _, _):
         yield api

@@ -27,8 +27,11 @@ class StoreLocation:
     def __init__(self, where):
         self.where, self.is_file = where, isinstance(where, Path)
 
+    def open(self):
+        return Store(self.where if self.is_file else until(Election(self.where).try_lead))
+
     def store(self):
-        return closing(Store(self.where if self.is_file else until(Election(self.where).try_lead)))
+        return closing(self.open())
 
     def sql(self, script):
         with closing(sqlite3.connect(self.where) if self.is_file else psycopg.connect(self.where)) as db:

@@ -17,6 +17,12 @@ async def api(tmp_path):
         yield use_cases
 
 
+@pytest.fixture
+async def api_on_each_database(tmp_path, location):
+    async with placer(tmp_path, location) as use_cases:
+        yield use_cases
+
+
 async def submit(api, name, sweep=None, **fields):
     return await api.grants.acquire(BOB, raw(name=name, tags={"sweep": sweep} if sweep else {}, **WAITS, **fields))
 
@@ -31,7 +37,8 @@ async def pages(api, **fields):
             return found
 
 
-async def test_a_sweeps_jobs_come_in_pages_and_a_later_sweep_of_its_name_is_kept_apart(api):
+async def test_a_sweeps_jobs_come_in_pages_and_a_later_sweep_of_its_name_is_kept_apart(api_on_each_database):
+    api = api_on_each_database
     for number in range(5):
         await submit(api, f"j{number}", "grid")
     first = (await api.sweeps.get(BOB, "grid"))["id"]
@@ -62,7 +69,8 @@ async def test_a_sweep_is_cancelled_whole_even_if_the_caller_hangs_up(api):
     assert (await api.grants.wait(BOB, "j0", timeout=10)).result == "cancelled"
 
 
-async def test_a_users_lists_have_one_row_for_each_sweep(api):
+async def test_a_users_lists_have_one_row_for_each_sweep(api_on_each_database):
+    api = api_on_each_database
     for name, sweep in [("a", None), ("g0", "grid"), ("g1", "grid"), ("b", None)]:
         await submit(api, name, sweep)
     (waiting,) = await pages(api, phase="waiting")

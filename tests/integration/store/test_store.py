@@ -123,6 +123,9 @@ ACT = AuditRecord(1, "ann", "test", "acquire", "'; DROP TABLE audit")
         lambda store: store.prune(1e12),
         lambda store: store.prune_audit_log(1e12),
         lambda store: store.next_term(99),
+        lambda store: store.try_write(),
+        lambda store: store.put_series(),
+        lambda store: store.prune_series(1e12, 1e12),
     ],
 )
 def test_every_write_is_fenced_by_the_term(location, write):
