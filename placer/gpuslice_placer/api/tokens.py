@@ -57,10 +57,10 @@ class Tokens:
         # Without this lock, two calls at once could revoke the last two admin tokens, or a removal miss a new token.
         self._revoking = asyncio.Lock()
 
-    def authenticate(self, secret: str | None, peer: str = "", *, allow_voucher: bool = True) -> Caller:
+    def authenticate(self, secret: str | None, peer: str = "", *, tokens_only: bool = False) -> Caller:
         """Return the caller that a bearer secret stands for. `peer` is the client's address, for the audit log.
 
-        Checking a voucher or a session reads the engine, which only the event loop may do. `allow_voucher=False`
+        Checking a voucher or a session reads the engine, which only the event loop may do. `tokens_only`
         refuses both, and then any thread may call this.
         """
         if secret is None:
@@ -68,9 +68,9 @@ class Tokens:
         origin = f" from {peer}" if peer else ""
         if token := self._token(tokens.digest(secret)):
             return self._token_caller(token, origin)
-        if allow_voucher and (voucher := tokens.voucher_in(secret)):
+        if not tokens_only and (voucher := tokens.voucher_in(secret)):
             return self._vouched_caller(voucher, secret, origin)
-        if allow_voucher and secret.startswith(self.sessions.prefix):
+        if not tokens_only and secret.startswith(self.sessions.prefix):
             signed_in = self.sessions.get(secret)
             if signed_in is None:
                 raise Unauthenticated(_SESSION_ENDED)
@@ -99,7 +99,7 @@ class Tokens:
     def is_valid_token(self, secret: str) -> bool:
         """Whether the secret is a valid token of any role. A voucher or a session is not. Any thread may call this."""
         try:
-            self.authenticate(secret, allow_voucher=False)
+            self.authenticate(secret, tokens_only=True)
         except (Unauthenticated, Unavailable):
             return False
         return True

@@ -47,7 +47,8 @@ class Dashboard:
         return web.json_response({})
 
     async def _overview(self, request: web.Request) -> web.Response:
-        caller = self._api.tokens.authenticate(_secret_of(request), allow_voucher=False)
+        """Answer in the JSON of release 0.3.0, for programs that read this route. The page calls `GetOverview`."""
+        caller = self._api.tokens.authenticate(_secret_of(request), tokens_only=True)
         page = await self._api.fleet.overview(caller, {key: value for key, value in request.query.items() if value})
         return web.Response(body=to_json(page), content_type="application/json", charset="utf-8")
 
