@@ -4,6 +4,10 @@ import { addStyles, html, useId, useLayoutEffect, useRef, useState } from "../ui
 
 addStyles(import.meta.url);
 
+// Another page may show this one in a frame, as a screen on a wall does. It could then hide the frame and steer the
+// user's clicks onto a button here. Every change goes through this dialog, which therefore makes none in a frame.
+const IS_FRAMED = window.self !== window.top;
+
 // The first click of a double click may have opened the dialog, with its button right under the pointer.
 const ignoreRepeatedClick = (event) => event.detail > 1 && event.preventDefault();
 
@@ -20,6 +24,7 @@ export function ConfirmDialog({ title, confirmLabel, danger, onConfirm, onClose,
   async function submit(event) {
     event.preventDefault();
     if (busy) return;
+    if (IS_FRAMED) return setProblem("Nothing can be changed from inside another page. Open the dashboard by itself.");
     setBusy(true);
     setProblem("");
     try {
