@@ -54,6 +54,9 @@ async def keep_connection_alive(writer: Writer) -> None:
 
     Poolers and proxies close an idle connection, which would lose the leader's lock. And an SQLite file that has been
     deleted can be rescued only while the placer lives.
+
+    Without the write, an idle placer would learn of a full disk only from the next request, which would fail. Only the
+    leader runs this. The write is fenced like any other, so a leader that has been replaced stops at it.
     """
     for pings in count(1):
         with suppress(Unavailable):  # The store records the loss, and the placer then stops.
