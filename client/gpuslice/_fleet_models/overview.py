@@ -99,6 +99,7 @@ class Overview:
     fitting: tuple[PlanHost, ...] = ()
     waiting_sweeps: tuple[WaitingSweep, ...] = ()
     warnings: tuple[Reason, ...] = ()  # Why figures are old or unknown, or nothing can start.
+    month: str = ""  # The present month in the placer's time zone, such as 2027-01.
 
 
 @dataclass(frozen=True, kw_only=True)

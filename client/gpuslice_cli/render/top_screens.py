@@ -39,6 +39,8 @@ def summary(totals: Totals) -> Text:
     line = Text()
     line.append(counted(totals.hosts, "simulated host" if totals.simulated else "host"))
     line.append(f", {free_gpus:,} of {counted(sum(totals.gpus.values()), 'GPU')} free")
+    if booked_gpus := totals.gpus.get("booked"):
+        line.append(f", {booked_gpus:,} booked")
     if totals.hosts_down:
         line.append(f", {totals.hosts_down:,} down", "red")
     if unhealthy_gpus:

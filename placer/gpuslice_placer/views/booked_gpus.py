@@ -20,6 +20,15 @@ def windows_by_host(engine: Engine) -> Steps[dict[str, list[Window]]]:
     return found
 
 
+def booked_now(windows: dict[str, list[Window]], now: float) -> Steps[set[str]]:
+    """Return the UUIDs of the GPUs whose booking is under way, given the result of `windows_by_host`."""
+    uuids: set[str] = set()
+    for name, of_host in windows.items():
+        uuids.update(*(window.gpus[name] for window in of_host if window.starts_at <= now))
+        yield
+    return uuids
+
+
 def booked_gpus(host: Host, windows: list[Window]) -> list[View]:
     """Return the host's messages `BookedGpus`. Each GPU is only in the first of the windows that holds it."""
     views = []

@@ -1,7 +1,8 @@
 """One page of the fleet, for the dashboard and `top`. Only the rows on that page are built in full."""
 
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
@@ -13,7 +14,7 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.queues.booking_windows import Window
 from gpuslice_placer.views import freshness, holdings
-from gpuslice_placer.views.booked_gpus import booked_gpus, windows_by_host
+from gpuslice_placer.views.booked_gpus import booked_gpus, booked_now, windows_by_host
 from gpuslice_placer.views.fit import Fit
 from gpuslice_placer.views.grants import View, host_view
 from gpuslice_placer.views.holders import grants_on, has_idle_holder, holders
@@ -22,6 +23,8 @@ from gpuslice_placer.views.queues import queues_in_steps
 from gpuslice_placer.views.services import service_views
 from gpuslice_placer.views.waiting import rows_of, waiting_view
 from gpuslice_placer.writer.pacer import Steps, filtered
+from gpuslice_shared.base.local_zone import local_zone
+from gpuslice_shared.base.time_zones import wall_time
 from gpuslice_shared.spec.fields import AnyCase, InputModel, Size, Text
 
 T = TypeVar("T")
@@ -59,8 +62,11 @@ def gpu_state(gpu: Gpu) -> str:
     return "closed" if gpu.cordoned or filters.check_schedulable(gpu.host) else "free"
 
 
-def totals(state: State) -> Steps[View]:
-    """Return the fleet's sums for the head of every page. Memory counts only on hosts that are up."""
+def totals(state: State, booked: Container[str] = ()) -> Steps[View]:
+    """Return the fleet's sums for the head of every page. Memory counts only on hosts that are up.
+
+    A GPU whose UUID is in `booked` counts as `booked` instead of `free`, since most users cannot have it.
+    """
     waiting = sum(state.pending_by_user.values())
     hosts = list(state.hosts.values())
     view: View = {
@@ -76,8 +82,9 @@ def totals(state: State) -> Steps[View]:
     usable = granted = used = measured = 0
     for host in hosts:
         view["largest_gpu_mib"] = max([view["largest_gpu_mib"], *(gpu.usable_mib for gpu in host.gpus)])
-        gpus.update(map(gpu_state, host.gpus))
         for gpu in host.gpus:
+            condition = gpu_state(gpu)
+            gpus["booked" if condition == "free" and gpu.uuid in booked else condition] += 1
             fresh[age := freshness.of_gpu(gpu)] += 1
             if age != "unknown" and gpu.status and gpu.status.used_mib is not None:
                 used += gpu.status.used_mib
@@ -96,6 +103,7 @@ def overview(engine: Engine, grants: list[Grant], query: Query, user: str = "") 
     """Return the page that the user's query asks for, with the fleet's totals. `grants` are the live ones."""
     state = engine.state
     view: View = {}
+    windows = yield from windows_by_host(engine)
 
     def page(matching: Sequence[T]) -> Sequence[T]:
         """Return the page's rows, and note its position in the view. An offset past the end gives the last page."""
@@ -105,7 +113,6 @@ def overview(engine: Engine, grants: list[Grant], query: Query, user: str = "") 
 
     if query.part in ("hosts", "plan"):
         fit = Fit(engine, user, query.fits) if query.fits else None
-        windows = yield from windows_by_host(engine)
 
         def is_wanted(host: Host) -> bool:
             if (fit and not fit.is_on(host)) or (query.idle and not has_idle_holder(state, host)):
@@ -132,7 +139,9 @@ def overview(engine: Engine, grants: list[Grant], query: Query, user: str = "") 
     else:
         noisy = yield from holdings.noisy(state)
         view["holdings"] = page((yield from filtered(lambda each: query.matches(_holding_words(state, each)), noisy)))
-    return view | {"at": engine.now, "totals": (yield from totals(state))}
+    booked = yield from booked_now(windows, engine.now)
+    month = time.strftime("%Y-%m", time.gmtime(wall_time(engine.now, local_zone())))
+    return view | {"at": engine.now, "month": month, "totals": (yield from totals(state, booked))}
 
 
 def _hosts_view(

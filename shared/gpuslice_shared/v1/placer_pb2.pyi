@@ -6320,10 +6320,13 @@ class Overview(_message.Message):
     FITTING_FIELD_NUMBER: _builtins.int
     WAITING_SWEEPS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    MONTH_FIELD_NUMBER: _builtins.int
     at: _builtins.float
     matching: _builtins.int
     """The number of matching items on all pages."""
     offset: _builtins.int
+    month: _builtins.str
+    """The present month in the placer's time zone, such as 2027-01. It is the newest that has a bill."""
     @_builtins.property
     def totals(self) -> Global___Totals: ...
     @_builtins.property
@@ -6380,10 +6383,11 @@ class Overview(_message.Message):
         fitting: _abc.Iterable[Global___PlanHost] | None = ...,
         waiting_sweeps: _abc.Iterable[Global___WaitingSweep] | None = ...,
         warnings: _abc.Iterable[Global___Reason] | None = ...,
+        month: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "plan", b"plan", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "at", b"at", "booked", b"booked", "fitting", b"fitting", "holders", b"holders", "holdings", b"holdings", "hosts", b"hosts", "matching", b"matching", "offset", b"offset", "plan", b"plan", "queues", b"queues", "services", b"services", "totals", b"totals", "waiting", b"waiting", "waiting_sweeps", b"waiting_sweeps", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_plan", b"_plan", "at", b"at", "booked", b"booked", "fitting", b"fitting", "holders", b"holders", "holdings", b"holdings", "hosts", b"hosts", "matching", b"matching", "month", b"month", "offset", b"offset", "plan", b"plan", "queues", b"queues", "services", b"services", "totals", b"totals", "waiting", b"waiting", "waiting_sweeps", b"waiting_sweeps", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__plan: _TypeAlias = _typing.Literal["plan"]  # noqa: Y015
     _WhichOneofArgType__plan: _TypeAlias = _typing.Literal["_plan", b"_plan"]  # noqa: Y015
@@ -6612,7 +6616,7 @@ class Totals(_message.Message):
     """The usable memory of the GPUs that `used_mib` covers. With 0, the use is unknown."""
     @_builtins.property
     def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The count for each state: free, in_use, unhealthy, closed or slurm."""
+        """The count for each state: free, booked, in_use, unhealthy, closed or slurm."""
 
     @_builtins.property
     def freshness(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:

@@ -196,6 +196,15 @@ def test_cost_and_waste_are_shown_and_their_csv_is_the_commands(cluster, page):
     page.get_by_label("Month").select_option(index=2)
     expect(page.locator("#view")).to_contain_text("No GPU was used in")
 
+    # The next month may already have begun in the browser's zone.
+    answer = page.wait_for_event("response", lambda response: response.url.endswith("/GetOverview"))
+    ahead = answer.json() | {"at": time.time() + 31 * 86400}
+    page.route("**/GetOverview", lambda route: route.fulfill(json=ahead))
+    open_view(page, cluster, "cost")
+    page.reload()
+    expect(page.get_by_label("Month")).to_have_value(month)
+    page.unroute("**/GetOverview")
+
     open_view(page, cluster, "waste")
     expect(page.get_by_role("link", name="<b>long</b>")).to_be_visible()
     text = download()

@@ -7,7 +7,7 @@
 // - `list`, if it shows a part of the overview: that `part`, the page's `limit`, and the text for an `empty` list.
 //   The frame then draws the filter and the pager, and renders the view only when `page` has items of that part.
 //   A list with filters of its own has their `Controls`, `fields(address)` for the request, and `whyEmpty(address)`.
-//   Without `list`, `page` may be null, and is good only for its `totals` and `at`.
+//   Without `list`, `page` may be null, and is good only for its `totals`, `at` and `month`.
 import { Bookings } from "./views/bookings.js";
 import { Cost } from "./views/cost.js";
 import { gpuFilterFields, GpuFilters, whyNoGpus } from "./views/gpu_filters.js";

@@ -8,6 +8,7 @@ from rich.console import Console, Group
 
 from gpuslice._models import from_message
 from gpuslice_cli.commands.top import _Screen
+from gpuslice_cli.render.top_screens import summary
 from gpuslice_placer.engine.cluster import filters
 from gpuslice_placer.engine.handlers.grants import capacity
 from gpuslice_shared.base.errors import BadInput
@@ -100,6 +101,22 @@ def test_a_gpu_shows_only_its_next_booking_and_none_that_is_far_off():
     book(bench, "daily", hosts=["a"], every="1d"), book(bench, "later", start="5h", hosts=["a"])
     book(bench, "far", start="60d", hosts=["b"])
     assert [(each["booking"], each["starts_at"]) for each in page_of(bench)["booked"]] == [("daily", 3600)]
+
+
+def test_an_empty_gpu_stops_counting_as_free_when_its_booking_begins():
+    bench = Bench(node(3, "a"))
+    book(bench, "demo", gpus=1)
+    assert page_of(bench)["totals"]["gpus"] == {"free": 3}
+    bench.at(3600)
+    page = page_of(bench, part="queues")
+    assert page["totals"]["gpus"] == {"free": 2, "booked": 1}
+    assert "2 of 3 GPUs free, 1 booked" in summary(from_message(pb.Overview(**page)).totals).plain
+
+
+@pytest.mark.parametrize(("zone", "month"), [("Asia/Tokyo", "1970-01"), ("America/New_York", "1969-12")])
+def test_the_month_is_that_of_the_placers_time_zone(monkeypatch, zone, month):
+    monkeypatch.setenv("TZ", zone)
+    assert page_of(Bench(node(1)))["month"] == month
 
 
 def test_a_sweep_is_one_row_that_shows_its_next_job_but_only_on_request():

@@ -22,6 +22,7 @@ export function Totals({ totals }) {
       <${Total} name=${totals.simulated ? "Hosts (simulated)" : "Hosts"} value=${figure(totals.hosts)} />
       ${totals.hostsDown > 0 && html`<${Total} name="Down" value=${figure(totals.hostsDown)} bad />`}
       <${Total} name="GPUs free" value=${figure(totals.gpus.free ?? 0)} of=${figure(gpus)} old=${old} />
+      ${totals.gpus.booked > 0 && html`<${Total} name="Booked, empty" value=${figure(totals.gpus.booked)} />`}
       ${totals.gpus.unhealthy > 0 && html`<${Total} name="Unhealthy" value=${figure(totals.gpus.unhealthy)} bad />`}
       <${Total} name="Memory granted" value=${usableMib ? percent(grantedMib, usableMib) : "unknown"}
         of=${usableMib > 0 && size(usableMib)} />

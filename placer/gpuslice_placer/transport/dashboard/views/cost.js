@@ -1,6 +1,6 @@
 // The view of a month's GPU-hours and cost. The address's `month` is such as 2027-01, and `by` groups the rows.
 import { Choice, REPORT_POLLING, ReportControls } from "../components/report_controls.js";
-import { Empty, Loaded } from "../components/states.js";
+import { Empty, Loaded, Pending } from "../components/states.js";
 import { Table } from "../components/table.js";
 import { isoMonth, parseDay } from "../days.js";
 import { figure } from "../format.js";
@@ -16,8 +16,8 @@ const amount = (value) => value.toLocaleString("en", { minimumFractionDigits: 2,
 const monthName = (month) => parseDay(`${month}-01`).toLocaleDateString([], { month: "long", year: "numeric" });
 
 // Returns the menu's months, the newest first. The chosen one is among them, even if a link names an older one.
-function monthChoices(today, chosen) {
-  const past = (_, count) => isoMonth(new Date(today.getFullYear(), today.getMonth() - count, 1));
+function monthChoices(newest, chosen) {
+  const past = (_, count) => isoMonth(new Date(newest.getFullYear(), newest.getMonth() - count, 1));
   const months = new Set([chosen, ...Array.from({ length: OFFERED_MONTHS }, past)]);
   return [...months].sort().reverse().map((month) => [month, monthName(month)]);
 }
@@ -55,17 +55,22 @@ function Bill({ report, keys, month }) {
     <p class="faint">${notes.filter(Boolean).join(" ")}</p>`;
 }
 
-export function Cost({ page, address }) {
-  const today = page ? new Date(1000 * page.at) : new Date();
-  const month = isoMonth(parseDay(`${address.month}-01`) ?? today);
+function CostOfMonth({ newest, address }) {
+  const month = isoMonth(parseDay(`${address.month}-01`) ?? newest);
   const grouping = Object.hasOwn(KEY_TITLES, address.by) ? address.by : "user";
   const keys = grouping.split(",");
   const request = { month, by: keys };
   const poll = usePoll("GetReport", request, REPORT_POLLING);
   return html`
     <${ReportControls} request=${{ usage: request }} fileName="gpuslice-${month}-by-${keys.join("-")}.csv">
-      <${Choice} title="Month" field="month" value=${month} choices=${monthChoices(today, month)} />
+      <${Choice} title="Month" field="month" value=${month} choices=${monthChoices(newest, month)} />
       <${Choice} title="By" field="by" value=${grouping} choices=${GROUPINGS} />
     <//>
     <${Loaded} poll=${poll}>${(report) => html`<${Bill} report=${report} keys=${keys} month=${month} />`}<//>`;
+}
+
+// The newest month is the placer's, since the browser's may be ahead of it or behind.
+export function Cost({ page, address }) {
+  if (!page) return html`<${Pending} />`;
+  return html`<${CostOfMonth} newest=${parseDay(`${page.month}-01`)} address=${address} />`;
 }
