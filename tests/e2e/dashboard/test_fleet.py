@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from gpuslice_shared.v1 import placer_pb2 as pb
 from testkit.cluster import Cluster
+from tests.support.bookings import book
 from tests.support.dashboard import assert_accessible, open_view
 from tests.support.mixed_fleet import mixed_fleet, page_of
 
@@ -83,6 +84,7 @@ def test_queues_have_their_weights_model_quotas_and_waiting_gpus(page, cluster):
 def test_idle_grants_cordons_drains_and_bookings_are_marked_and_idle_grants_can_be_filtered_for(page, cluster):
     """A real agent would need hours to report this, so the placer's view of an offline fleet answers the page."""
     fleet = mixed_fleet()
+    book(fleet, "course", user="cy", hosts=["small"])
 
     def answer(route):
         overview = pb.Overview(**page_of(fleet, idle=route.request.post_data_json.get("idle", False)))
@@ -95,6 +97,7 @@ def test_idle_grants_cordons_drains_and_bookings_are_marked_and_idle_grants_can_
     gpus = host(page, "big").locator(".gpu")
     expect(gpus.nth(2)).to_contain_text("cordoned (Xid 79)")
     expect(gpus.nth(3)).to_contain_text("booked for bob (demo) from")
+    expect(page.get_by_text("booked for cy (course)")).to_have_text([re.compile("^All its GPUs are")])
     expect(host(page, "old")).to_contain_text(re.compile("new fans.*drained by force on Jan"))
     assert_accessible(page)
     page.click("#idle")

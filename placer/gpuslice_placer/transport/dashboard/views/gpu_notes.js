@@ -1,4 +1,5 @@
 // What a host's panel says beside and below its bars: free memory, fits, cordons, bookings, idle grants and tags.
+import { OldMark } from "../components/freshness.js";
 import { GrantLink } from "../components/links.js";
 import { Tags, tagTexts } from "../components/tags.js";
 import { dateAndTime, duration } from "../format.js";
@@ -8,9 +9,10 @@ import { html } from "../ui.js";
 const wholeGib = (mib) => Math.floor(mib / 1024).toLocaleString("en");
 
 export function Room({ gpu }) {
-  if (gpu.usableMib == null) return html`<span class="room">size unknown</span>`;
+  const old = gpu.freshness === "old" && html`<${OldMark} />`;
+  if (gpu.usableMib == null) return html`<span class="room">size unknown${old}</span>`;
   const free = gpu.freeMib == null || gpu.freshness === "unknown" ? "?" : wholeGib(gpu.freeMib);
-  return html`<span class="room"><b>${free}</b> of ${wholeGib(gpu.usableMib)} GiB free</span>`;
+  return html`<span class="room"><b>${free}</b> of ${wholeGib(gpu.usableMib)} GiB free${old}</span>`;
 }
 
 // Returns the grant or Slurm job that has a holding.
@@ -26,10 +28,15 @@ function describeBooking(booked, now) {
   return `booked for ${owner} (${booked.booking})${start} until ${dateAndTime(booked.endsAt)}`;
 }
 
+// A booking of all of a host's GPUs is noted once below them, and not under each.
+const holdsAll = (booked, host) => booked.gpus.length > 1 && booked.gpus.length === host.gpus.length;
+
+const bookingsOn = (page, host) => page?.booked.filter((each) => each.host === host.name) ?? [];
+
 // The badges under a GPU's bar, which say whether its free memory can be had.
 export function GpuMarks({ page, host, gpu }) {
   const fits = page?.fitting.some((each) => each.name === host.name && each.gpus.includes(gpu.index));
-  const booked = page?.booked.find((each) => each.host === host.name && each.gpus.includes(gpu.index));
+  const booked = bookingsOn(page, host).find((each) => each.gpus.includes(gpu.index) && !holdsAll(each, host));
   if (!fits && !booked && !gpu.cordoned) return null;
   return html`
     <div class="marks">
@@ -47,7 +54,9 @@ export function HostNotes({ page, host, holdings }) {
   const holders = [...new Set(holdings.map((held) => holderOf(page, held)))].filter(Boolean);
   const tagged = holders.filter((holder) => tagTexts(holder.tags).length);
   const byTags = Map.groupBy(tagged, (holder) => JSON.stringify(tagTexts(holder.tags)));
+  const booked = bookingsOn(page, host).find((each) => holdsAll(each, host));
   return html`
+    ${booked && html`<p class="warn note">All its GPUs are ${describeBooking(booked, page.at)}.</p>`}
     ${host.drainBy != null && html`<p class="bad note">It is drained by force on ${dateAndTime(host.drainBy)}.</p>`}
     ${holders.filter(describeIdle).map((holder) => html`
       <p class="note idle-grant" key=${holder.grantId ?? holder.name}>

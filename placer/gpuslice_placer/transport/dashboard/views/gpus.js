@@ -1,5 +1,4 @@
 // The view of each host's GPUs, with what is granted on them and what is really used.
-import { OldMark } from "../components/freshness.js";
 import { href } from "../address.js";
 import { HostHeading } from "../components/host_heading.js";
 import { Problems } from "../components/states.js";
@@ -98,9 +97,7 @@ function GpuRow({ page, host, gpu, holdings, onFocusHolding }) {
     <div class="gpu">
       <span class="faint">${gpu.index}</span>
       <${GpuBar} page=${page} gpu=${gpu} holdings=${holdings} onFocusHolding=${onFocusHolding} />
-      <span class="faint summary">
-        <${Room} gpu=${gpu} /> ${summary(gpu, holdings)}${gpu.freshness === "old" && html`<${OldMark} />`}
-      </span>
+      <span class="faint summary"><${Room} gpu=${gpu} /> ${summary(gpu, holdings)}</span>
       <${GpuMarks} page=${page} host=${host} gpu=${gpu} />
     </div>`;
 }
