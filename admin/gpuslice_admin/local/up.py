@@ -112,6 +112,7 @@ def _stop_on_signals() -> threading.Event:
 def _print_addresses(folder: Path, placer: str, metrics: str, *, has_local_users: bool) -> None:
     print(f"  placer {placer}, metrics http://{metrics}/metrics, logs in {folder / 'log'}")
     print(f"  dashboard {dashboard_address(folder)}")
+    print("    that link only looks; `gpuslice dashboard` prints one for your own jobs and actions")
     if has_local_users:
         print(f"  users without a token name {host_folder(folder, 'HOST') / 'client.yaml'} in GPUSLICE_CONFIG")
     print(f"  export GPUSLICE_CONFIG={folder / 'client.yaml'}", flush=True)
