@@ -24,7 +24,7 @@ function factsOf(host) {
     ["Work is stopped at", host.drainBy && dateAndTime(host.drainBy)],
     ["GPUs", figure(host.gpus.length)],
     ["CPUs not granted", `${figure(host.freeCpus)} of ${figure(host.cpus)}`],
-    ["Memory not granted", `${size(host.freeMemoryMib)} of ${size(host.memoryMib)}`],
+    ["RAM not granted", `${size(host.freeMemoryMib)} of ${size(host.memoryMib)}`],
     ["Driver", host.driverVersion],
     ["Agent", host.agentVersion],
     ["Slurm node", host.slurmNode],

@@ -113,5 +113,7 @@ export function DayPlan({ page: { plan } }) {
       <${HostPlan} key=${host.name} host=${host} now=${plan.at}
         blocks=${blocks.filter((block) => block.host === host.name)} />`)}
     <${Problems} texts=${problems} />
-    <${Legend} entries=${LEGEND}>${!plan.planning && "Planning is off, so jobs go by fair order."}<//>`;
+    <${Legend} entries=${LEGEND}>
+      A job's or service's hue comes from its name.${!plan.planning && " Planning is off, so jobs go by fair order."}
+    <//>`;
 }

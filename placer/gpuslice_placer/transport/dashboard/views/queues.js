@@ -4,7 +4,7 @@ import { Bar, Legend, Slice } from "../draw.js";
 import { figure } from "../format.js";
 import { html } from "../ui.js";
 
-const LEGEND = [{ text: "quota" }, { text: "in use", filled: 1 }];
+const LEGEND = [{ text: "quota" }, { text: "in use", filled: 1 }, { text: "borrowed", kind: "borrowed" }];
 
 // All bars have one scale, on which `most` GPUs fill a bar.
 function UseBar({ queue, most }) {
@@ -15,8 +15,8 @@ function UseBar({ queue, most }) {
         <${Slice} words="${figure(queue.used - queue.borrowed)} of its quota" start=${0} length=${quota / most}
           filled=${queue.used / quota} />`}
       ${queue.borrowed > 0 && html`
-        <${Slice} label="borrowed" words="${figure(queue.borrowed)} borrowed" start=${quota / most}
-          length=${queue.borrowed / most} filled=${1} />`}
+        <${Slice} kind="borrowed" words="${figure(queue.borrowed)} borrowed" start=${quota / most}
+          length=${queue.borrowed / most} />`}
     <//>`;
 }
 
@@ -61,5 +61,7 @@ export function Queues({ page }) {
     <section class="panel">
       <${Table} label="Queues" columns=${columns} rows=${page.queues} rowKey=${(queue) => queue.name} />
     </section>
-    <${Legend} entries=${LEGEND} />`;
+    <${Legend} entries=${LEGEND}>
+      Waiting leaves out requests that are held, as for their turn in a sweep.
+    <//>`;
 }

@@ -14,6 +14,10 @@ const MAX_ROWS = 100;
 const holds = ({ devices, memoryMib }) => (devices > 1 ? `${devices} × ${size(memoryMib)}` : size(memoryMib));
 const activity = ({ meanUtilization }) => (meanUtilization == null ? "unknown" : `${meanUtilization}%`);
 
+// A line would otherwise break inside a flag, at its hyphens. Splitting at a group puts the flags at the odd places.
+const withWholeFlags = (advice) =>
+  advice.split(/(--[a-z-]+)/).map((text, at) => (at % 2 ? html`<span class="unbroken">${text}</span>` : text));
+
 const COLUMNS = [
   { title: "Grant", cell: (grant) => html`<${GrantLink} id=${grant.id} name=${grant.name} />` },
   { title: "User", cell: (grant) => html`<bdi>${grant.user}</bdi> <small>${grant.queue}</small>` },
@@ -22,7 +26,7 @@ const COLUMNS = [
   { title: "Peak", numeric: true, cell: (grant) => size(grant.use.peakMib) },
   { title: "SMs", numeric: true, cell: (grant) => activity(grant.use) },
   { title: "GPU-hours wasted", numeric: true, cell: (grant) => figure(grant.wastedGpuHours) },
-  { title: "What would do", wide: true, cell: (grant) => grant.advice },
+  { title: "What would do", wide: true, cell: (grant) => withWholeFlags(grant.advice ?? "") },
 ];
 
 function WastefulGrants({ waste: { grants, since } }) {
