@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gpuslice_admin.local.up import dashboard_address
+from testkit.waiting import until
 from tests.support.dashboard import NARROW, assert_accessible, open_view
 
 pytestmark = pytest.mark.browser
@@ -33,6 +34,9 @@ def test_the_dashboard_is_live_takes_names_as_text_and_works_by_keyboard(cluster
 
     press("2", "NV18", "NUMA")
     press("3", "vision", "borrowed", "<b>eve</b>")
+    colour = page.locator(".sample.borrowed").evaluate("(sample) => getComputedStyle(sample).backgroundColor")
+    expect(page.get_by_title("1 borrowed")).to_have_css("background-color", colour)
+    press("0", "run gpuslice dashboard")
     press("4", f"{TAG}2", "pretrain", cluster.client.get("pretrain").reason.code)
     press("5", "chat", "ready")
     press("6", "train", "chat", "dgx")
@@ -64,7 +68,7 @@ def long_waiter(cluster):
     cluster.client.release(LONG_NAME)
 
 
-def test_a_refresh_keeps_the_selection_the_focus_and_the_scrolling(cluster, page):
+def test_a_refresh_keeps_selection_focus_and_scrolling_and_back_restores_the_scrolling(cluster, page):
     page.set_viewport_size({"width": 320, "height": 400})
     open_view(page, cluster, "links")
     matrix = page.get_by_role("group", name="Links of dgx")
@@ -80,6 +84,13 @@ def test_a_refresh_keeps_the_selection_the_focus_and_the_scrolling(cluster, page
     cluster.client.manage_host("lab", "resume")
     assert matrix.evaluate(position) == before
     expect(matrix).to_be_focused()
+
+    page.keyboard.type("5")
+    expect(page.locator("#view")).to_contain_text("chat")
+    assert page.evaluate("scrollY") == 0
+    page.go_back()
+    expect(matrix).to_be_attached()
+    until(lambda: page.evaluate("scrollY") == before[0])
 
 
 def test_the_focus_follows_a_row_that_moves(cluster, page):

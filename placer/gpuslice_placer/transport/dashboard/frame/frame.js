@@ -8,6 +8,7 @@ import { IdentityContext } from "../session.js";
 import { classes, html, useLayoutEffect, useRef } from "../ui.js";
 import { Filter, listRequest, Pager } from "./list_controls.js";
 import { Navigation } from "./navigation.js";
+import { useScrollPosition } from "./scrolling.js";
 import { Totals } from "./totals.js";
 
 // Every part of the overview comes with the totals, and this one costs the placer least.
@@ -47,8 +48,8 @@ export function Frame({ address }) {
 
   useLayoutEffect(() => {
     document.title = [address.id, route.title, "gpuslice"].filter(Boolean).join(" · ");
-    scrollTo(0, 0);
-  }, [viewKey, request.offset]);
+  }, [viewKey]);
+  useScrollPosition(`${viewKey} ${request.offset}`);
 
   return html`
     <${IdentityContext.Provider} value=${identity.data}>
