@@ -17,8 +17,8 @@ from gpuslice_placer.engine.handlers import idle
 from gpuslice_placer.engine.model.config import DEFAULT_QUEUE
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.views import freshness, holdings, warnings, waste
-from gpuslice_placer.views.overview import GPU_STATES, gpu_state
 from gpuslice_placer.views.queues import queues_in_steps
+from gpuslice_placer.views.totals import GPU_STATES, gpu_state
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.states import LIVE_STATES

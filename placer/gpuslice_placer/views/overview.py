@@ -1,14 +1,12 @@
 """One page of the fleet, for the dashboard and `top`. Only the rows on that page are built in full."""
 
 import time
-from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
-from gpuslice_placer.engine.cluster import filters
-from gpuslice_placer.engine.cluster.host import Gpu, Host
+from gpuslice_placer.engine.cluster.host import Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant
@@ -21,6 +19,7 @@ from gpuslice_placer.views.holders import grants_on, has_idle_holder, holders
 from gpuslice_placer.views.plan import plan_in_steps
 from gpuslice_placer.views.queues import queues_in_steps
 from gpuslice_placer.views.services import service_views
+from gpuslice_placer.views.totals import gpu_state, totals
 from gpuslice_placer.views.waiting import rows_of, waiting_view
 from gpuslice_placer.writer.pacer import Steps, filtered
 from gpuslice_shared.base.local_zone import local_zone
@@ -28,7 +27,6 @@ from gpuslice_shared.base.time_zones import wall_time
 from gpuslice_shared.spec.fields import AnyCase, InputModel, Size, Text
 
 T = TypeVar("T")
-GPU_STATES = ("free", "in_use", "unhealthy", "closed", "slurm")
 
 
 class Query(InputModel):
@@ -47,56 +45,6 @@ class Query(InputModel):
         words = self.filter.casefold().split()
         joined = " ".join(filter(None, texts)).casefold() if words else ""
         return all(word in joined for word in words)
-
-
-def gpu_state(gpu: Gpu) -> str:
-    """Return which of `GPU_STATES` a GPU is in. It is `closed` if its host is down, or is idle and takes no work."""
-    if gpu.problem or gpu.uuid in gpu.host.duplicate_gpus or gpu.uuid in gpu.host.backed_off:
-        return "unhealthy" if gpu.host.up else "closed"
-    if gpu.withheld:
-        return "slurm"
-    if not gpu.host.up:
-        return "closed"
-    if gpu.devices or gpu.outside_compute:
-        return "in_use"
-    return "closed" if gpu.cordoned or filters.check_schedulable(gpu.host) else "free"
-
-
-def totals(state: State, booked: Container[str] = ()) -> Steps[View]:
-    """Return the fleet's sums for the head of every page. Memory counts only on hosts that are up.
-
-    A GPU whose UUID is in `booked` counts as `booked` instead of `free`, since most users cannot have it.
-    """
-    waiting = sum(state.pending_by_user.values())
-    hosts = list(state.hosts.values())
-    view: View = {
-        "hosts": len(hosts),
-        "hosts_down": sum(not host.up for host in hosts),
-        "simulated": any(host.inventory.simulated for host in hosts),
-        "grants": len(state.grants) - waiting,
-        "waiting": waiting,
-        "largest_gpu_mib": 0,
-    }
-    gpus = Counter[str]()
-    fresh = Counter[str]()
-    usable = granted = used = measured = 0
-    for host in hosts:
-        view["largest_gpu_mib"] = max([view["largest_gpu_mib"], *(gpu.usable_mib for gpu in host.gpus)])
-        for gpu in host.gpus:
-            condition = gpu_state(gpu)
-            gpus["booked" if condition == "free" and gpu.uuid in booked else condition] += 1
-            fresh[age := freshness.of_gpu(gpu)] += 1
-            if age != "unknown" and gpu.status and gpu.status.used_mib is not None:
-                used += gpu.status.used_mib
-                measured += gpu.usable_mib
-        if host.up:
-            slurm_jobs = host.report.slurm_jobs if host.report else ()
-            usable += sum(gpu.usable_mib for gpu in host.gpus)
-            granted += sum(gpu.granted_mib for gpu in host.gpus)
-            granted += sum(device.memory_mib for job in slurm_jobs for device in job.devices)
-        yield
-    view |= {"freshness": fresh, "measured_mib": measured}
-    return view | {"gpus": gpus, "usable_mib": usable, "granted_mib": granted, "used_mib": used}
 
 
 def overview(engine: Engine, grants: list[Grant], query: Query, user: str = "") -> Steps[View]:

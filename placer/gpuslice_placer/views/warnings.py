@@ -6,6 +6,7 @@ from gpuslice_placer.engine.cluster.host import Gpu, Host
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.views import freshness
 from gpuslice_placer.views.grants import View
+from gpuslice_placer.views.totals import host_totals
 from gpuslice_placer.writer.pacer import Steps
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.units import format_duration, some
@@ -22,7 +23,7 @@ def fleet_warnings(writer: Writer) -> Steps[list[View]]:
     hosts = []
     unread: list[Gpu] = []
     for host in list(writer.engine.state.hosts.values()):
-        if host.up:
+        if host.up and "unknown" in host_totals(host).freshness:
             unread += filter(freshness.is_unread, host.gpus)
         if host.up or not host.record.cordoned:
             hosts.append(host)

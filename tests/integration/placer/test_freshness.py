@@ -8,7 +8,7 @@ from gpuslice_placer.engine.handlers import hosts
 from gpuslice_placer.views import freshness
 from gpuslice_placer.views.grants import host_view
 from gpuslice_placer.views.holdings import holdings
-from gpuslice_placer.views.overview import totals
+from gpuslice_placer.views.totals import totals
 from gpuslice_placer.views.warnings import fleet_warnings, grant_warnings
 from gpuslice_placer.writer.pacer import at_once
 from gpuslice_shared.protocol.messages import Process
