@@ -149,7 +149,7 @@ def test_an_admin_cordons_drains_and_resumes_a_host(cluster, client, page):
     grant = client.acquire(name="train", user="ann")
     open_view(page, cluster, "hosts", token(client, "di", "admin"))
     page.get_by_role("link", name="dgx").click()
-    dialog, status = page.get_by_role("dialog"), page.locator(".subject h2")
+    dialog, status = page.get_by_role("dialog"), page.locator(".subject h2").first
     press(page, "Cordon")
     dialog.get_by_label("Note").fill(TAG)
     press(page, "Cordon the host")
