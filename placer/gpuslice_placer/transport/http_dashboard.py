@@ -48,6 +48,7 @@ class Dashboard:
 
     async def _overview(self, request: web.Request) -> web.Response:
         """Answer in the JSON of release 0.3.0, for programs that read this route. The page calls `GetOverview`."""
+        # This route has only ever taken tokens, and the page, which has the sessions, does not use it.
         caller = self._api.tokens.authenticate(_secret_of(request), tokens_only=True)
         page = await self._api.fleet.overview(caller, {key: value for key, value in request.query.items() if value})
         return web.Response(body=to_json(page), content_type="application/json", charset="utf-8")

@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from gpuslice_admin.local.up import dashboard_address
 from testkit.cluster import Cluster
 from testkit.waiting import until
 from tests.support.dashboard import assert_accessible, open_view
@@ -169,6 +170,18 @@ def test_an_admin_cordons_drains_and_resumes_a_host(cluster, client, page):
     press(page, "Resume")
     press(page, "Resume the host")
     expect(status).to_have_text("dgx up")
+
+
+def test_nothing_is_changed_from_inside_another_pages_frame(cluster, client, page):
+    base = dashboard_address(cluster.folder).partition("#")[0]
+    framing = f'<iframe width=1000 height=700 src="{base}#view=host&id=dgx&token={token(client, "di", "admin")}">'
+    page.route(f"{base}wall", lambda route: route.fulfill(content_type="text/html", body=framing))
+    page.goto(f"{base}wall")
+    frame = page.frame_locator("iframe")
+    press(frame, "Cordon")
+    press(frame, "Cordon the host")
+    expect(frame.get_by_role("dialog").get_by_role("alert")).to_contain_text("from inside another page")
+    assert not cluster.host("dgx").cordoned
 
 
 def test_actions_are_offered_only_as_far_as_the_role_and_the_config_allow(cluster, client, page):
