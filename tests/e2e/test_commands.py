@@ -19,7 +19,7 @@ def test_a_request_file_and_a_dry_run(cluster, tmp_path):
     )
     assert cluster.client.grants() == []
     first = cluster.json("acquire", "-f", tmp_path / "job.yaml")
-    first["use"] = ANY
+    first["use"] = first["freshness"] = ANY
     assert cluster.json("acquire", "-f", tmp_path / "job.yaml") == first == cluster.json("show", first["id"])
     assert "differs in memory" in cluster.cli("acquire", "-f", tmp_path / "job.yaml", "--memory", "1G", code=2).stderr
     assert cluster.json("list", "--tag", "team=[red]x") == {"grants": [first]}
@@ -52,6 +52,7 @@ def test_an_outsider_is_shown_and_shrinks_the_offer(cluster):
         "slots": 3,
         "hosts": {"small": 3},
         "reason": None,
+        "warnings": [],
     }
 
 

@@ -42,6 +42,16 @@ class Client(aiomqtt.Client):
         super()._on_message(*arguments, **named)
         self._news.set()
 
+    # An answer may arrive after its caller has timed out or was cancelled. aiomqtt would log that with a traceback.
+
+    def _on_subscribe(self, client: Any, userdata: Any, mid: int, *arguments: Any, **named: Any) -> None:
+        if mid in self._pending_subscribes:
+            super()._on_subscribe(client, userdata, mid, *arguments, **named)
+
+    def _on_unsubscribe(self, client: Any, userdata: Any, mid: int, *arguments: Any, **named: Any) -> None:
+        if mid in self._pending_unsubscribes:
+            super()._on_unsubscribe(client, userdata, mid, *arguments, **named)
+
     def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
         """Write the packet that paho has just queued, and leave to the event loop only what the socket cannot take.
 

@@ -17,6 +17,7 @@ def test_each_retrys_message_is_printed_once_during_the_pause_and_after_it(capsy
     grant = SimpleNamespace(
         name="train", state="pending", exit_code=None, result=None, slots=(), reason=reason, notices=notices
     )
+    grant.warnings = ()
     print_grant(grant, as_json=False)
     printed = capsys.readouterr().out
     assert (printed.count(FIRST), printed.count(SECOND)) == (1, 1)
