@@ -26,6 +26,7 @@ from gpuslice_placer.notifications.notifier import Notifier
 from gpuslice_placer.store.store import Store
 from gpuslice_placer.transport import http_server
 from gpuslice_placer.transport.grpc_auth import AuthInterceptor
+from gpuslice_placer.transport.grpc_calls import OpenCalls
 from gpuslice_placer.transport.grpc_encoding import add_service
 from gpuslice_placer.transport.grpc_service import PlacerService
 from gpuslice_placer.transport.http_api import HttpApi
@@ -116,7 +117,8 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
     metrics = Metrics(writer, link)
     metrics.registry.register(notifier.outcomes)
     service = PlacerService(api, metrics)
-    server = await _server(config.listen, config.tls, service, tokens)
+    open_calls = OpenCalls()
+    server = await _server(config.listen, config.tls, service, [open_calls, AuthInterceptor(tokens)])
     protection = http.Protection(config.tls, tokens.is_valid_token) if config.tls else None
     routes = [*Dashboard(api).routes(), *HttpApi(service, tokens, writer.pacer).routes(public=config.http_api)]
     with (
@@ -149,12 +151,15 @@ async def _lead(config: PlacerConfig, path: Path, store: Store, clock: WallClock
                     await _tick_while_leading(writer, store, link.clock_check, config)
             finally:
                 await server.stop(0.2)
+                await open_calls.wait_ended()
             for task in background:
                 task.cancel()
     return clock.corrected(link.clock_check.correction)
 
 
-async def _server(address: str, tls: Tls | None, service: PlacerService, tokens: Tokens) -> grpc.aio.Server:
+async def _server(
+    address: str, tls: Tls | None, service: PlacerService, interceptors: list[grpc.aio.ServerInterceptor]
+) -> grpc.aio.Server:
     """Return a gRPC server that is bound to its address, but not yet started."""
     # With port reuse on, a second placer would bind silently and take half of the calls.
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_CALL_BYTES)]
@@ -164,7 +169,7 @@ async def _server(address: str, tls: Tls | None, service: PlacerService, tokens:
     options += keepalive_options()
     # The voucher of a user in hundreds of groups is above gRPC's default of 8 KiB for a call's headers.
     options += [("grpc.max_metadata_size", MAX_VOUCHER_GROUPS_BYTES + 8192)]
-    server = grpc.aio.server(interceptors=[AuthInterceptor(tokens)], options=options)
+    server = grpc.aio.server(interceptors=interceptors, options=options)
     add_service(service, server)
     health_service = health.aio.HealthServicer()
     await health_service.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
