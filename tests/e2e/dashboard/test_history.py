@@ -65,6 +65,7 @@ def test_the_keys_and_the_mouse_read_a_grants_figures_and_a_gap_is_unknown(page,
     page.route("**/GetGrantHistory", lambda route: route.fulfill(json={"stepSeconds": 10, "points": points}))
     open_view(page, cluster, "grant", id=cluster.client.get("train").id)
     chart = page.get_by_role("slider", name="GPU memory")
+    until(lambda: chart.locator("canvas").evaluate(ACCENT_PIXELS))  # The library that draws loads after the page.
     for key, used in (("End", "0 GiB"), ("ArrowLeft", "unknown"), ("Home", "1 GiB")):
         chart.press(key)
         expect(chart).to_have_attribute("aria-valuetext", re.compile(f"used {used}$"))
