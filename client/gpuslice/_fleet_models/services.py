@@ -22,6 +22,16 @@ class Replica:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FailedReplica:
+    """A replica whose command has failed, with the end of its output."""
+
+    name: str
+    grant_id: str
+    host: str
+    last_lines: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Service:
     """A set of replicas that the placer keeps at a wanted count."""
 
@@ -40,6 +50,7 @@ class Service:
     replicas: tuple[Replica, ...]
     created_at: float
     spec: dict[str, Any]  # In the form that a file would have.
+    failed_replica: FailedReplica | None = None  # Only `Client.service` gives it, to the service's user and admins.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5060,6 +5060,31 @@ class ScaleServiceRequest(_message.Message):
 Global___ScaleServiceRequest: _TypeAlias = ScaleServiceRequest  # noqa: Y015
 
 @_typing.final
+class RolloutRequest(_message.Message):
+    """A call that restarts a service, or rolls it back."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    attempt: _builtins.str
+    """Optional: up to 80 letters, digits and hyphens, new for each rollout. A call that repeats it changes nothing."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        attempt: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutRequest: _TypeAlias = RolloutRequest  # noqa: Y015
+
+@_typing.final
 class Service(_message.Message):
     """A set of replicas that the placer keeps at a wanted count."""
 
@@ -5100,6 +5125,7 @@ class Service(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
+    FAILED_REPLICA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     user: _builtins.str
     state: _builtins.str
@@ -5125,6 +5151,10 @@ class Service(_message.Message):
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Replica]: ...
     @_builtins.property
     def spec(self) -> Global___ServiceSpec: ...
+    @_builtins.property
+    def failed_replica(self) -> Global___FailedReplica:
+        """Only GetService gives it, and only to the service's user and admins."""
+
     def __init__(
         self,
         *,
@@ -5143,16 +5173,56 @@ class Service(_message.Message):
         replicas: _abc.Iterable[Global___Replica] | None = ...,
         created_at: _builtins.float = ...,
         spec: Global___ServiceSpec | None = ...,
+        failed_replica: Global___FailedReplica | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_problem", b"_problem", "problem", b"problem", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_failed_replica", b"_failed_replica", "_problem", b"_problem", "failed_replica", b"failed_replica", "problem", b"problem", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_problem", b"_problem", "created_at", b"created_at", "endpoints", b"endpoints", "figures", b"figures", "manual", b"manual", "name", b"name", "need", b"need", "problem", b"problem", "ready", b"ready", "replicas", b"replicas", "revision", b"revision", "scaling_reason", b"scaling_reason", "spec", b"spec", "state", b"state", "user", b"user", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failed_replica", b"_failed_replica", "_problem", b"_problem", "created_at", b"created_at", "endpoints", b"endpoints", "failed_replica", b"failed_replica", "figures", b"figures", "manual", b"manual", "name", b"name", "need", b"need", "problem", b"problem", "ready", b"ready", "replicas", b"replicas", "revision", b"revision", "scaling_reason", b"scaling_reason", "spec", b"spec", "state", b"state", "user", b"user", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__failed_replica: _TypeAlias = _typing.Literal["failed_replica"]  # noqa: Y015
+    _WhichOneofArgType__failed_replica: _TypeAlias = _typing.Literal["_failed_replica", b"_failed_replica"]  # noqa: Y015
     _WhichOneofReturnType__problem: _TypeAlias = _typing.Literal["problem"]  # noqa: Y015
     _WhichOneofArgType__problem: _TypeAlias = _typing.Literal["_problem", b"_problem"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__failed_replica) -> _WhichOneofReturnType__failed_replica | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__problem) -> _WhichOneofReturnType__problem | None: ...
 
 Global___Service: _TypeAlias = Service  # noqa: Y015
+
+@_typing.final
+class FailedReplica(_message.Message):
+    """A replica whose command has failed, with the end of its output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GRANT_ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    LAST_LINES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    grant_id: _builtins.str
+    host: _builtins.str
+    """The host of the member that failed."""
+    @_builtins.property
+    def last_lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Control characters are written as escapes."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        grant_id: _builtins.str = ...,
+        host: _builtins.str = ...,
+        last_lines: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant_id", b"grant_id", "host", b"host", "last_lines", b"last_lines", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FailedReplica: _TypeAlias = FailedReplica  # noqa: Y015
 
 @_typing.final
 class Replica(_message.Message):
@@ -5249,12 +5319,17 @@ class ReplicaProcess(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    LAST_LINES_FIELD_NUMBER: _builtins.int
     slot: _builtins.str
     state: _builtins.str
     """One of waiting, starting, ready or failed."""
     port: _builtins.int
     restarts: _builtins.int
     message: _builtins.str
+    @_builtins.property
+    def last_lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The end of a failed process's output."""
+
     def __init__(
         self,
         *,
@@ -5263,10 +5338,11 @@ class ReplicaProcess(_message.Message):
         port: _builtins.int | None = ...,
         restarts: _builtins.int = ...,
         message: _builtins.str | None = ...,
+        last_lines: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_message", b"_message", "_port", b"_port", "message", b"message", "port", b"port"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_message", b"_message", "_port", b"_port", "message", b"message", "port", b"port", "restarts", b"restarts", "slot", b"slot", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_message", b"_message", "_port", b"_port", "last_lines", b"last_lines", "message", b"message", "port", b"port", "restarts", b"restarts", "slot", b"slot", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__message: _TypeAlias = _typing.Literal["message"]  # noqa: Y015
     _WhichOneofArgType__message: _TypeAlias = _typing.Literal["_message", b"_message"]  # noqa: Y015

@@ -293,6 +293,16 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ScaleServiceRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
                 _registered_method=True)
+        self.RestartService = channel.unary_unary(
+                '/gpuslice.v1.Placer/RestartService',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.RolloutRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
+                _registered_method=True)
+        self.RollBackService = channel.unary_unary(
+                '/gpuslice.v1.Placer/RollBackService',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.RolloutRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
+                _registered_method=True)
         self.DeleteService = channel.unary_unary(
                 '/gpuslice.v1.Placer/DeleteService',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ServiceRef.SerializeToString,
@@ -713,6 +723,20 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RestartService(self, request, context):
+        """Starts to replace a service's replicas one at a time, as a new revision that runs the same. It returns at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollBackService(self, request, context):
+        """Applies a service's earlier spec again, and returns at once. Only an admin may do so for another user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteService(self, request, context):
         """Starts to delete a service, and returns at once. The service is gone when its replicas have drained.
         """
@@ -1041,6 +1065,16 @@ def add_PlacerServicer_to_server(servicer, server):
             'ScaleService': grpc.unary_unary_rpc_method_handler(
                     servicer.ScaleService,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ScaleServiceRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.SerializeToString,
+            ),
+            'RestartService': grpc.unary_unary_rpc_method_handler(
+                    servicer.RestartService,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.RolloutRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.SerializeToString,
+            ),
+            'RollBackService': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollBackService,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.RolloutRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.SerializeToString,
             ),
             'DeleteService': grpc.unary_unary_rpc_method_handler(
@@ -2457,6 +2491,60 @@ class Placer:
             target,
             '/gpuslice.v1.Placer/ScaleService',
             gpuslice__shared_dot_v1_dot_placer__pb2.ScaleServiceRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RestartService(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/RestartService',
+            gpuslice__shared_dot_v1_dot_placer__pb2.RolloutRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollBackService(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/RollBackService',
+            gpuslice__shared_dot_v1_dot_placer__pb2.RolloutRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
             options,
             channel_credentials,

@@ -146,6 +146,10 @@ class PlacerStub:
     """Returns every service."""
     ScaleService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ScaleServiceRequest, _placer_pb2.Service]
     """Pushes values of the metrics that a service is scaled by, or sets its count by hand."""
+    RestartService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.RolloutRequest, _placer_pb2.Service]
+    """Starts to replace a service's replicas one at a time, as a new revision that runs the same. It returns at once."""
+    RollBackService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.RolloutRequest, _placer_pb2.Service]
+    """Applies a service's earlier spec again, and returns at once. Only an admin may do so for another user."""
     DeleteService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ServiceRef, _placer_pb2.Service]
     """Starts to delete a service, and returns at once. The service is gone when its replicas have drained."""
     AttendService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.AttendRequest, _placer_pb2.AssignmentList]
@@ -287,6 +291,10 @@ class PlacerAsyncStub(PlacerStub):
     """Returns every service."""
     ScaleService: _aio.UnaryUnaryMultiCallable[_placer_pb2.ScaleServiceRequest, _placer_pb2.Service]  # type: ignore[assignment]
     """Pushes values of the metrics that a service is scaled by, or sets its count by hand."""
+    RestartService: _aio.UnaryUnaryMultiCallable[_placer_pb2.RolloutRequest, _placer_pb2.Service]  # type: ignore[assignment]
+    """Starts to replace a service's replicas one at a time, as a new revision that runs the same. It returns at once."""
+    RollBackService: _aio.UnaryUnaryMultiCallable[_placer_pb2.RolloutRequest, _placer_pb2.Service]  # type: ignore[assignment]
+    """Applies a service's earlier spec again, and returns at once. Only an admin may do so for another user."""
     DeleteService: _aio.UnaryUnaryMultiCallable[_placer_pb2.ServiceRef, _placer_pb2.Service]  # type: ignore[assignment]
     """Starts to delete a service, and returns at once. The service is gone when its replicas have drained."""
     AttendService: _aio.UnaryUnaryMultiCallable[_placer_pb2.AttendRequest, _placer_pb2.AssignmentList]  # type: ignore[assignment]
@@ -725,6 +733,22 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Service, _abc.Awaitable[_placer_pb2.Service]]:
         """Pushes values of the metrics that a service is scaled by, or sets its count by hand."""
+
+    @_abc_1.abstractmethod
+    def RestartService(
+        self,
+        request: _placer_pb2.RolloutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Service, _abc.Awaitable[_placer_pb2.Service]]:
+        """Starts to replace a service's replicas one at a time, as a new revision that runs the same. It returns at once."""
+
+    @_abc_1.abstractmethod
+    def RollBackService(
+        self,
+        request: _placer_pb2.RolloutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.Service, _abc.Awaitable[_placer_pb2.Service]]:
+        """Applies a service's earlier spec again, and returns at once. Only an admin may do so for another user."""
 
     @_abc_1.abstractmethod
     def DeleteService(
