@@ -10,13 +10,14 @@ import click
 
 from gpuslice._agent import local_agents
 from gpuslice._internal import agent_sockets
-from gpuslice._models import Impact, Service
+from gpuslice._models import Impact
 from gpuslice._sync import Client
 from gpuslice_cli import options
-from gpuslice_cli.app import REFUSED
+from gpuslice_cli.commands.service_apply import apply
 from gpuslice_cli.render.fleet import draw_table
+from gpuslice_cli.render.services import print_service
 from gpuslice_cli.render.tables import service_row
-from gpuslice_cli.render.text import describe_gpus, print_json
+from gpuslice_cli.render.text import print_json
 from gpuslice_shared.base.errors import BadInput, NotFound
 from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.units import counted
@@ -32,57 +33,7 @@ def service() -> None:
     """Keep a model's replicas running, at the count that its traffic needs."""
 
 
-def _print_service(current: Service, as_json: bool) -> None:
-    if as_json:
-        print_json(current)
-        return
-    counts = f"{current.ready} of {current.wanted} ready"
-    click.echo(f"{current.name} is {current.state}: {counts}, at revision {current.revision}.")
-    if current.scaling_reason:
-        click.echo(current.scaling_reason)
-    if current.problem:
-        click.echo(current.problem)
-    rows = [
-        (each.name, str(each.revision), each.state, describe_gpus(each.gpus), each.endpoint or "", each.message or "")
-        for each in current.replicas
-    ]
-    if rows:
-        draw_table(("Replica", "Revision", "State", "Where", "Endpoint", ""), rows)
-    if current.endpoints:
-        click.echo(f"Ready endpoints: {' '.join(current.endpoints)}")
-
-
-@service.command()
-@click.argument("file", type=click.Path(path_type=Path), required=False)
-@click.option("-f", "--file", "file_flag", type=click.Path(path_type=Path), hidden=True)
-@click.option("--wait", is_flag=True, help="Return once it is ready; exit 3 if it fails or is stuck.")
-@options.as_json
-def apply(file: Path | None, file_flag: Path | None, wait: bool, as_json: bool) -> int:
-    """Make or change the service that FILE describes."""
-    path = file or file_flag
-    if not path:
-        raise BadInput("give the service's file")
-    with Client() as client:
-        current = client.apply_service(path)
-        if wait:
-            current = _wait_for_rollout(client, current)
-    _print_service(current, as_json)
-    if current.state == "halted" or (wait and current.state not in ("ready", "idle")):
-        return REFUSED
-    return 0
-
-
-def _wait_for_rollout(client: Client, current: Service) -> Service:
-    """Return the service once it has finished changing, or has a problem. Meanwhile, print what its replicas report."""
-    last_message = None
-    while current.state in ("short", "updating") and not current.problem:
-        message = next((replica.message for replica in current.replicas if replica.message), None)
-        if message and message != last_message:
-            say(message)
-            last_message = message
-        time.sleep(_POLL_INTERVAL_S)
-        current = client.service(current.name)
-    return current
+service.add_command(apply)
 
 
 @service.command("list")
@@ -126,7 +77,7 @@ def show(
     changed = False
     if path:
         changed = endpoints.write_if_changed(path, endpoints.FORMATS[file_format](current.endpoints))
-    _print_service(current, as_json)
+    print_service(current, as_json)
     if changed and not endpoints.run_hook(on_change):
         return 1
     return 0
@@ -148,7 +99,7 @@ def scale(name: str, metrics: dict[str, str] | None, as_json: bool, **flags: Any
     except ValueError:
         raise BadInput("--metric: each total must be a number, as in queue=12") from None
     with Client() as client:
-        _print_service(client.scale_service(name, metrics=totals, **flags), as_json)
+        print_service(client.scale_service(name, metrics=totals, **flags), as_json)
 
 
 @service.command()
