@@ -6,7 +6,7 @@ from gpuslice._fleet_models.hosts import Holding, Host
 from gpuslice._fleet_models.jobs import Explanation, Sweep
 from gpuslice._fleet_models.queues import Queue
 from gpuslice._fleet_models.schedule import BookedGpus, Booking, Plan, PlanHost
-from gpuslice._fleet_models.services import Service
+from gpuslice._fleet_models.services import Service, ServiceList
 from gpuslice._grant_models import Grant, Reason
 
 
@@ -29,6 +29,10 @@ class Change:
     grant: Grant | None
     host: Host | None
     removed_host: str | None
+    # These come only from `watch(services=True)`.
+    service_snapshot: ServiceList | None = None
+    service: Service | None = None
+    removed_service: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,6 +54,13 @@ class Service:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServiceList:
+    """Every service, in order of name."""
+
+    services: tuple[Service, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Assignment:
     """A member of a replica that a service's runner is to run on its host."""
 

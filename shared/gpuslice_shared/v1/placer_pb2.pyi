@@ -2646,16 +2646,20 @@ class WatchRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CURSOR_FIELD_NUMBER: _builtins.int
+    SERVICES_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     """The cursor of the last change seen. If it is empty or too old, the stream starts with a snapshot."""
+    services: _builtins.bool
+    """Stream the services, in place of grants and hosts. The placer must have the capability `watch_services`."""
     def __init__(
         self,
         *,
         cursor: _builtins.str = ...,
+        services: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "services", b"services"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2672,8 +2676,12 @@ class Change(_message.Message):
     GRANT_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     REMOVED_HOST_FIELD_NUMBER: _builtins.int
+    SERVICE_SNAPSHOT_FIELD_NUMBER: _builtins.int
+    SERVICE_FIELD_NUMBER: _builtins.int
+    REMOVED_SERVICE_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     removed_host: _builtins.str
+    removed_service: _builtins.str
     @_builtins.property
     def snapshot(self) -> Global___Snapshot:
         """It replaces all that the watcher knows."""
@@ -2684,6 +2692,16 @@ class Change(_message.Message):
     def host(self) -> Global___Host:
         """The host joined, went up or down, or was cordoned, resumed or pinned."""
 
+    @_builtins.property
+    def service_snapshot(self) -> Global___ServiceList:
+        """Only a watcher that asked for `services` gets these, and it gets no others.
+        It replaces all that the watcher knows.
+        """
+
+    @_builtins.property
+    def service(self) -> Global___Service:
+        """The service was applied or scaled, or one of its replicas has changed."""
+
     def __init__(
         self,
         *,
@@ -2692,12 +2710,15 @@ class Change(_message.Message):
         grant: Global___Grant | None = ...,
         host: Global___Host | None = ...,
         removed_host: _builtins.str = ...,
+        service_snapshot: Global___ServiceList | None = ...,
+        service: Global___Service | None = ...,
+        removed_service: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "grant", b"grant", "host", b"host", "removed_host", b"removed_host", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "grant", b"grant", "host", b"host", "removed_host", b"removed_host", "removed_service", b"removed_service", "service", b"service", "service_snapshot", b"service_snapshot", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "cursor", b"cursor", "grant", b"grant", "host", b"host", "removed_host", b"removed_host", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "cursor", b"cursor", "grant", b"grant", "host", b"host", "removed_host", b"removed_host", "removed_service", b"removed_service", "service", b"service", "service_snapshot", b"service_snapshot", "snapshot", b"snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["snapshot", "grant", "host", "removed_host"]  # noqa: Y015
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["snapshot", "grant", "host", "removed_host", "service_snapshot", "service", "removed_service"]  # noqa: Y015
     _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
 
