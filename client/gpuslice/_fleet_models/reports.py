@@ -27,6 +27,7 @@ class Usage:
     cost: float | None = None
     unpriced_gpu_hours: float = 0.0
     unused_booked_gpu_hours: float = 0.0
+    service: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,17 @@ class ServiceList:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServiceChange:
+    """What applying or deleting a service would do."""
+
+    name: str
+    user: str
+    action: str  # One of create, change, leave or delete.
+    revision: int
+    replaces_replicas: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Assignment:
     """A member of a replica that a service's runner is to run on its host."""
 

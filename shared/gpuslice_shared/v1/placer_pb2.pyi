@@ -3340,7 +3340,7 @@ class ReportRequest(_message.Message):
     """A month such as 2027-01, in the placer's time zone, in place of since and until."""
     @_builtins.property
     def by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """How rows are grouped: any of queue, user, name and model. The default is the first two."""
+        """How rows are grouped: any of queue, user, name, service and model. By default, the first two."""
 
     def __init__(
         self,
@@ -3439,6 +3439,7 @@ class Usage(_message.Message):
     COST_FIELD_NUMBER: _builtins.int
     UNPRICED_GPU_HOURS_FIELD_NUMBER: _builtins.int
     UNUSED_BOOKED_GPU_HOURS_FIELD_NUMBER: _builtins.int
+    SERVICE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     user: _builtins.str
     gpu_hours: _builtins.float
@@ -3466,6 +3467,8 @@ class Usage(_message.Message):
     """The part of gpu_hours that had no price at the time."""
     unused_booked_gpu_hours: _builtins.float
     """The part of gpu_hours that was booked, and not used by the booking's owner."""
+    service: _builtins.str
+    """The service whose replicas these were, or (none) for all other work."""
     def __init__(
         self,
         *,
@@ -3486,10 +3489,11 @@ class Usage(_message.Message):
         cost: _builtins.float | None = ...,
         unpriced_gpu_hours: _builtins.float = ...,
         unused_booked_gpu_hours: _builtins.float = ...,
+        service: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_model", b"_model", "_name", b"_name", "_queue", b"_queue", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "cost", b"cost", "model", b"model", "name", b"name", "queue", b"queue", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_model", b"_model", "_name", b"_name", "_queue", b"_queue", "_service", b"_service", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "cost", b"cost", "model", b"model", "name", b"name", "queue", b"queue", "service", b"service", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_model", b"_model", "_name", b"_name", "_queue", b"_queue", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "completions", b"completions", "cost", b"cost", "expirations", b"expirations", "gpu_hours", b"gpu_hours", "lost_gpu_hours", b"lost_gpu_hours", "model", b"model", "name", b"name", "outside_gpu_hours", b"outside_gpu_hours", "preemptions", b"preemptions", "queue", b"queue", "starts", b"starts", "unpriced_gpu_hours", b"unpriced_gpu_hours", "unused_booked_gpu_hours", b"unused_booked_gpu_hours", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_model", b"_model", "_name", b"_name", "_queue", b"_queue", "_service", b"_service", "_user", b"_user", "_wait_p50_seconds", b"_wait_p50_seconds", "_wait_p90_seconds", b"_wait_p90_seconds", "_wait_p99_seconds", b"_wait_p99_seconds", "completions", b"completions", "cost", b"cost", "expirations", b"expirations", "gpu_hours", b"gpu_hours", "lost_gpu_hours", b"lost_gpu_hours", "model", b"model", "name", b"name", "outside_gpu_hours", b"outside_gpu_hours", "preemptions", b"preemptions", "queue", b"queue", "service", b"service", "starts", b"starts", "unpriced_gpu_hours", b"unpriced_gpu_hours", "unused_booked_gpu_hours", b"unused_booked_gpu_hours", "user", b"user", "wait_p50_seconds", b"wait_p50_seconds", "wait_p90_seconds", b"wait_p90_seconds", "wait_p99_seconds", b"wait_p99_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cost: _TypeAlias = _typing.Literal["cost"]  # noqa: Y015
     _WhichOneofArgType__cost: _TypeAlias = _typing.Literal["_cost", b"_cost"]  # noqa: Y015
@@ -3499,6 +3503,8 @@ class Usage(_message.Message):
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
     _WhichOneofReturnType__queue: _TypeAlias = _typing.Literal["queue"]  # noqa: Y015
     _WhichOneofArgType__queue: _TypeAlias = _typing.Literal["_queue", b"_queue"]  # noqa: Y015
+    _WhichOneofReturnType__service: _TypeAlias = _typing.Literal["service"]  # noqa: Y015
+    _WhichOneofArgType__service: _TypeAlias = _typing.Literal["_service", b"_service"]  # noqa: Y015
     _WhichOneofReturnType__user: _TypeAlias = _typing.Literal["user"]  # noqa: Y015
     _WhichOneofArgType__user: _TypeAlias = _typing.Literal["_user", b"_user"]  # noqa: Y015
     _WhichOneofReturnType__wait_p50_seconds: _TypeAlias = _typing.Literal["wait_p50_seconds"]  # noqa: Y015
@@ -3515,6 +3521,8 @@ class Usage(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__name) -> _WhichOneofReturnType__name | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__queue) -> _WhichOneofReturnType__queue | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__service) -> _WhichOneofReturnType__service | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__user) -> _WhichOneofReturnType__user | None: ...
     @_typing.overload
@@ -4960,6 +4968,70 @@ class ApplyServiceRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ApplyServiceRequest: _TypeAlias = ApplyServiceRequest  # noqa: Y015
+
+@_typing.final
+class CheckServiceRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    DELETE_FIELD_NUMBER: _builtins.int
+    delete: _builtins.str
+    """A service's name, as for DeleteService."""
+    @_builtins.property
+    def spec(self) -> Global___ServiceSpec:
+        """As for ApplyService."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___ServiceSpec | None = ...,
+        delete: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "delete", b"delete", "spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "delete", b"delete", "spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["spec", "delete"]  # noqa: Y015
+    _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
+
+Global___CheckServiceRequest: _TypeAlias = CheckServiceRequest  # noqa: Y015
+
+@_typing.final
+class ServiceChange(_message.Message):
+    """What applying or deleting a service would do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    REPLACES_REPLICAS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    user: _builtins.str
+    action: _builtins.str
+    """One of create, change, leave or delete."""
+    revision: _builtins.int
+    """The revision that the service would then have."""
+    replaces_replicas: _builtins.bool
+    """The service exists, and has another revision now."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        action: _builtins.str = ...,
+        revision: _builtins.int = ...,
+        replaces_replicas: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "name", b"name", "replaces_replicas", b"replaces_replicas", "revision", b"revision", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServiceChange: _TypeAlias = ServiceChange  # noqa: Y015
 
 @_typing.final
 class ServiceRef(_message.Message):
