@@ -8,7 +8,6 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from io import StringIO
 from typing import NamedTuple, TypeVar
 
 from gpuslice import _models
@@ -19,6 +18,7 @@ from gpuslice._sync import Client
 from gpuslice_shared.base.errors import BadInput, Conflict, NotFound
 from gpuslice_shared.base.namesakes import meant_by
 from gpuslice_shared.base.progress import Progress
+from gpuslice_shared.base.shell_words import BadLine, ends_row, split_rows
 from gpuslice_shared.base.states import STATES
 from gpuslice_shared.base.sweeps import NAME_TAG, SIZE_TAG
 from gpuslice_shared.base.units import MIB, some
@@ -27,8 +27,6 @@ MAX_JOBS = 50_000
 MAX_FILE_BYTES = 16 * MIB
 _MAX_LINE_LENGTH = 2**17  # Linux allows one argument of a command no more bytes than this.
 _MAX_USERS_NAMED = 10
-_NO_WORDS = re.compile(r"\s*(#|$)")
-_COMMENT = re.compile(r"\s*#")
 _PLACEHOLDER = "{}"
 _SIZE = re.compile(r"[0-9]{1,6}")  # Anyone can set that tag, so a huge size is not believed.
 
@@ -46,7 +44,7 @@ class _UnrecordedSweep(NamedTuple):
 
 
 def parse(data: bytes, file_name: str) -> list[list[str]]:
-    """Return the words of each line of a sweep file, split as a shell would. Lines without words are skipped."""
+    """Return the words of each job in a sweep file: those of one line, and of the lines that it continues on."""
     if len(data) > MAX_FILE_BYTES:
         raise BadInput(f"{file_name}: a sweep's file may have {MAX_FILE_BYTES // MIB} MiB, and this one has more")
     not_text = BadInput(f"{file_name}: this is not UTF-8 text; save it as that")
@@ -56,23 +54,23 @@ def parse(data: bytes, file_name: str) -> list[list[str]]:
         raise not_text from None
     if "\0" in text:  # UTF-16 without a byte order mark can decode as UTF-8, with NULs between the letters.
         raise not_text
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if not _NO_WORDS.match(line)]
-    if not lines:
-        raise BadInput(f"{file_name}: it has no line of arguments")
+    lines = re.sub(r"(?<!\r)\r++\n", "\n", text).splitlines()
     # Splitting is slow, so the limits are checked first.
-    check_size(len(lines), file_name)
-    for number, line in lines:
-        if len(line) > _MAX_LINE_LENGTH:
+    jobs = sum(map(ends_row, lines))
+    check_size(jobs, file_name)
+    for number, line in enumerate(lines, 1):
+        if len(line) > _MAX_LINE_LENGTH and not line.lstrip().startswith("#"):
             raise BadInput(
                 f"{file_name}:{number}: a line may have {_MAX_LINE_LENGTH:,} characters, and this one has {len(line):,}"
             )
-    rows = []
-    with Progress(f"reading {file_name}", len(lines)) as progress:
-        for number, line in progress.each(lines):
-            try:
-                rows.append(_split_line(line))
-            except ValueError as error:
-                raise BadInput(f"{file_name}:{number}: {str(error).lower()}") from None
+    try:
+        with Progress(f"reading {file_name}", jobs) as progress:
+            rows = list(progress.each(split_rows("\n".join(lines))))
+    except BadLine as error:
+        raise BadInput(f"{file_name}:{error.number}: {error}") from None
+    if not rows:
+        raise BadInput(f"{file_name}: it has no line of arguments")
+    check_size(len(rows), file_name)
     return rows
 
 
@@ -80,25 +78,6 @@ def check_size(jobs: int, source: str) -> None:
     """Raise BadInput if a sweep has too many jobs. `source` is the file or flag that they come from."""
     if jobs > MAX_JOBS:
         raise BadInput(f"{source}: a sweep may have {MAX_JOBS:,} jobs, and this one has {jobs:,}; split it")
-
-
-def _split_line(line: str) -> list[str]:
-    """Return the line's words, up to any comment.
-
-    Comments are found here, because shlex would also start one within a word, as in `run#2`.
-    """
-    stream = StringIO(line)
-    lexer = shlex.shlex(stream, posix=True)
-    lexer.whitespace_split = True
-    lexer.commenters = ""
-    words: list[str] = []
-    while True:
-        if _COMMENT.match(line, stream.tell()):
-            return words
-        word = lexer.get_token()
-        if word is None:
-            return words
-        words.append(word)
 
 
 def expand(command: Sequence[str], row: Sequence[str]) -> list[str]:

@@ -4,13 +4,13 @@ The field names are the same in files, the Python client and gRPC. Specs are sto
 """
 
 import re
-import shlex
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpuslice_shared.base.errors import BadInput
+from gpuslice_shared.base.shell_words import split_command
 from gpuslice_shared.base.units import DAY, parse_time_of_day
 from gpuslice_shared.spec.fields import Duration, DurationOrZero, InputModel, KeyProblem, MayBeEmpty, Name
 from gpuslice_shared.spec.precision import Precision, Spelt
@@ -86,11 +86,8 @@ def _fillable(word: str) -> str:
 
 
 def _split(command: object) -> object:
-    """Split a command that is given as one line into words, as a shell would."""
-    if not isinstance(command, str):
-        return command
-    # YAML keeps a backslash that continues a line, before the line break or before the space that replaces it.
-    return shlex.split(re.sub(r"(?<=\s)\\\s", " ", command))
+    """Split a command that is given as text into words. A list, which is how every spec is stored, stays as it is."""
+    return split_command(command) if isinstance(command, str) else command
 
 
 def _curve(curve: object) -> object:
