@@ -3,11 +3,13 @@
 As with Kubernetes' HorizontalPodAutoscaler, the count rises at once, and falls only to the peak of a recent window.
 """
 
+from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
-from gpuslice_placer.engine.model.records import Service
+from gpuslice_placer.engine.model.records import Grant, Service
 from gpuslice_placer.engine.serving.curve import Curve, count_for, replicas_for
+from gpuslice_placer.engine.serving.waking import Waking
 from gpuslice_shared.base.units import counted, format_duration
 from gpuslice_shared.spec.service import RATE, Scaling
 
@@ -50,6 +52,7 @@ class Autoscaler:
         # fall from first to last, since a floor that is no higher than a later one can never matter.
         self._earlier_floors: list[tuple[float, float]] = []
         self._curve: tuple[Scaling, Curve] | None = None  # A cache, with the settings that it was built from.
+        self._waking = Waking()
 
     def curve(self, scaling: Scaling) -> Curve | None:
         """Return the service's daily curve, if it has one."""
@@ -64,12 +67,14 @@ class Autoscaler:
         sample = self.samples.get(name)
         return sample.value if sample and now < sample.at + scaling.stale_after else None
 
-    def decide(self, service: Service, now: float, utc_offset: float) -> Decision:
+    def decide(self, service: Service, replicas: Iterable[Grant], now: float, utc_offset: float) -> Decision:
         """Return the count that the service should have now. This also moves the window on."""
         if service.deleted:
             return Decision(0, 0, "It is being deleted.")
         scaling = service.spec.scaling
         needs, floor, missing, stale_at = self._read_metrics(scaling, now, pushed=service.pushed)
+        # The last floor counts too, since its load lasted until now.
+        kept = self._waking.update(service.spec, replicas, now, has_load=max(floor, self._floor) > 0)
         self._slide_window(floor, now, scaling.window)
         wake_at = min([stale_at, *(until for until, _ in self._earlier_floors)])
         # A curve alone is followed exactly, so the cooldown applies only where a metric has a value.
@@ -97,6 +102,8 @@ class Autoscaler:
             fall_to = count_for(scaling, inf)  # During the cooldown, only a lowered max makes the count fall.
             wake_at = min(wake_at, cooldown_ends_at)
         count = max(rise_to, min(fall_to, service.wanted))
+        if kept and count == 0 and service.wanted and scaling.max:
+            return Decision(1, need, kept.why, min(wake_at, kept.until))
 
         if missing:
             # The true need is unknown, so all of the count but its headroom is taken as needed.

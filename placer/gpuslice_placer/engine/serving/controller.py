@@ -152,7 +152,8 @@ class ServiceController:
     def _decide_count(self, service: Service, runtime: ServiceRuntime) -> Service:
         """Have the autoscaler decide the count, and store it. This also resets the runtime's `wake_at` and problem."""
         now = self._clock.now
-        decision = runtime.autoscaler.decide(service, now, self._clock.utc_offset(now))
+        replicas = self._state.replicas.get(service.name, {}).values()
+        decision = runtime.autoscaler.decide(service, replicas, now, self._clock.utc_offset(now))
         runtime.decision = decision
         runtime.wake_at = decision.wake_at
         runtime.problem = None
