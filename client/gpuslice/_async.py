@@ -400,6 +400,12 @@ class AsyncClient:
             self._flows.scale_service(name=name, rate=rate, metrics=metrics, replicas=replicas, auto=auto)
         )
 
+    async def restart_service(self, name: str) -> Service:
+        return await self._run(self._flows.restart_service(name))
+
+    async def roll_back_service(self, name: str) -> Service:
+        return await self._run(self._flows.roll_back_service(name))
+
     async def delete_service(self, name: str) -> Service:
         return await self._run(self._flows.delete_service(name))
 

@@ -551,6 +551,12 @@ class Flows:
     def scale_service(self, **fields: object) -> Flow[_models.Service]:
         return self._model("ScaleService", build_message(pb.ScaleServiceRequest, fields))
 
+    def restart_service(self, name: str) -> Flow[_models.Service]:
+        return self._model("RestartService", pb.RolloutRequest(name=name, attempt=os.urandom(8).hex()))
+
+    def roll_back_service(self, name: str) -> Flow[_models.Service]:
+        return self._model("RollBackService", pb.RolloutRequest(name=name, attempt=os.urandom(8).hex()))
+
     def delete_service(self, name: str) -> Flow[_models.Service]:
         return self._model("DeleteService", pb.ServiceRef(name=name))
 

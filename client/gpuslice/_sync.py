@@ -470,6 +470,14 @@ class Client:
         """Push values of a service's metrics, fix its count at `replicas`, or with `auto` return it to autoscaling."""
         return self._run(self._flows.scale_service(name=name, rate=rate, metrics=metrics, replicas=replicas, auto=auto))
 
+    def restart_service(self, name: str) -> _models.Service:
+        """Start to replace a service's replicas one at a time, without waiting for them."""
+        return self._run(self._flows.restart_service(name))
+
+    def roll_back_service(self, name: str) -> _models.Service:
+        """Return a service to the revision before, without waiting for its replicas. Raise Blocked if it has none."""
+        return self._run(self._flows.roll_back_service(name))
+
     def delete_service(self, name: str) -> _models.Service:
         """Start to delete a service, which is gone once its replicas have drained."""
         return self._run(self._flows.delete_service(name))

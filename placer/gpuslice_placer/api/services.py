@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from gpuslice_placer.api.inputs import Fields
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.paging import Parts
 from gpuslice_placer.engine.engine import Engine
-from gpuslice_placer.engine.handlers import hosts, services
+from gpuslice_placer.engine.handlers import hosts, rollouts, services
 from gpuslice_placer.engine.handlers.whatif import whatif
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.records import Service
@@ -18,8 +18,11 @@ from gpuslice_placer.engine.serving.template import DEFAULT_PRIORITY
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.views.grants import View, grant_view
 from gpuslice_placer.views.services import losses_view, service_in_steps, service_view, service_views
+from gpuslice_placer.writer.pacer import Steps
 from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput, Denied
+from gpuslice_shared.base.last_lines import harmless
+from gpuslice_shared.protocol.messages import Id
 from gpuslice_shared.spec.fields import HostName, InputModel, Name, Text
 from gpuslice_shared.spec.request import Request
 from gpuslice_shared.spec.service import Scale, ServiceName, ServiceSpec
@@ -33,6 +36,14 @@ class _Process(InputModel):
     port: Annotated[int, Field(ge=1, le=65_535)] | None = None
     restarts: Annotated[int, Field(ge=0, le=10**6)] = 0
     message: Text | None = None
+    # These are cut and escaped, and never refused, since a runner whose heartbeats fail loses its replicas.
+    last_lines: Annotated[tuple[str, ...], AfterValidator(harmless)] = ()
+
+
+class _Rollout(InputModel):
+    """A call that restarts a service, or rolls it back."""
+
+    attempt: Id | None = None
 
 
 class _Heartbeat(InputModel):
@@ -57,24 +68,9 @@ class ServiceApi:
         caller.require_writer()
 
         def apply(engine: Engine) -> Service:
-            config = engine.config
             old = engine.state.services.get(spec.name)
-            # An admin who changes a service without naming a user leaves it with its owner.
-            default_user = old.user if old and caller.role == "admin" else caller.user
-            user = spec.replica.user or default_user
-            if user != caller.user:
-                caller.require_admin()  # The service's command will run as that user, so a scheduler may not.
-            self._writer.require_not_removed(user)
-            services.check_apply(engine, spec, user)
-            if old:
-                caller.require_owner(old, config)
-            if not config.serving.prometheus and any(metric.query for metric in spec.scaling.targets.values()):
-                raise BadInput("scaling: a query needs serving.prometheus in the placer's config")
-            replica = _with_allowed_priority(spec.replica, caller)
-            if old and old.user == user != caller.user:
-                replica = _in_owners_queue(replica, old, config)
-            replica = caller.permitted(replica, config, user)
-            service = services.apply(engine, spec.model_copy(update={"replica": replica}), user)
+            permitted, user = self._permitted(engine, caller, spec)
+            service = services.apply(engine, permitted, user)
             if service != old:
                 self._writer.audit(caller, "service apply", spec.name, f"revision {service.revision} for {user}")
             return service
@@ -82,8 +78,14 @@ class ServiceApi:
         return await self._view_after(apply)
 
     async def get(self, caller: Caller, name: str) -> View:
-        """Return one service."""
-        return await self._live.view(lambda engine, _: service_in_steps(engine, services.named(engine, name)))
+        """Return one service. Its user and admins also get the last lines of a replica that has failed."""
+
+        def view(engine: Engine) -> Steps[View]:
+            service = services.named(engine, name)
+            failed = _failed_replica_for(caller, engine, service)
+            return (yield from service_in_steps(engine, service)) | {"failed_replica": failed}
+
+        return await self._live.view(lambda engine, _: view(engine))
 
     async def list_all(self, caller: Caller) -> Parts:
         """Return every service, in order of name."""
@@ -109,6 +111,40 @@ class ServiceApi:
 
         return await self._view_after(scale)
 
+    async def restart(self, caller: Caller, name: str, attempt: str | None = None) -> View:
+        """Begin to replace all of a service's replicas. A call that repeats an `attempt` changes nothing."""
+        key = _Rollout.parse({"attempt": attempt or None}).attempt
+
+        def restart(engine: Engine) -> Service:
+            old = services.named(engine, name)
+            caller.require_owner(old, engine.config)
+            if key in old.attempts:
+                return old
+            caller.queue_access(engine.config, old.user).require(old.spec.replica.queue)
+            service = rollouts.restart(engine, old, key)
+            self._writer.audit(caller, "service restart", name, f"revision {service.revision}")
+            return service
+
+        return await self._view_after(restart)
+
+    async def roll_back(self, caller: Caller, name: str, attempt: str | None = None) -> View:
+        """Apply a service's earlier spec again. A call that repeats an `attempt` changes nothing."""
+        key = _Rollout.parse({"attempt": attempt or None}).attempt
+
+        def roll_back(engine: Engine) -> Service:
+            old = services.named(engine, name)
+            caller.require_owner(old, engine.config)
+            if old.user != caller.user:
+                caller.require_admin()  # As with `apply`, this changes what runs as that user.
+            if key in old.attempts:
+                return old
+            spec, _ = self._permitted(engine, caller, rollouts.earlier_spec(old))
+            service = rollouts.roll_back(engine, old, spec, key)
+            self._writer.audit(caller, "service rollback", name, f"from revision {old.revision} to {service.revision}")
+            return service
+
+        return await self._view_after(roll_back)
+
     async def delete(self, caller: Caller, name: str) -> View:
         """Mark a service as deleted. It is gone once its replicas have drained."""
 
@@ -132,7 +168,8 @@ class ServiceApi:
         if user != caller.user:
             caller.require_admin()
         reports = {
-            each.slot: RunnerReport(each.state, each.port, each.restarts, each.message) for each in heartbeat.processes
+            each.slot: RunnerReport(each.state, each.port, each.restarts, each.message, each.last_lines)
+            for each in heartbeat.processes
         }
 
         def attend(engine: Engine) -> View:
@@ -155,6 +192,27 @@ class ServiceApi:
         """Return what the loss of those hosts or racks would do to the services."""
         return await self._writer.searcher.ask(lambda engine: losses_view(whatif(engine, lose)))
 
+    def _permitted(self, engine: Engine, caller: Caller, spec: ServiceSpec) -> tuple[ServiceSpec, str]:
+        """Return the spec within the caller's rights, and the service's user. Raise if the caller may not apply it."""
+        config = engine.config
+        old = engine.state.services.get(spec.name)
+        # An admin who changes a service without naming a user leaves it with its owner.
+        default_user = old.user if old and caller.role == "admin" else caller.user
+        user = spec.replica.user or default_user
+        if user != caller.user:
+            caller.require_admin()  # The service's command will run as that user, so a scheduler may not.
+        self._writer.require_not_removed(user)
+        services.check_apply(engine, spec, user)
+        if old:
+            caller.require_owner(old, config)
+        if not config.serving.prometheus and any(metric.query for metric in spec.scaling.targets.values()):
+            raise BadInput("scaling: a query needs serving.prometheus in the placer's config")
+        replica = _with_allowed_priority(spec.replica, caller)
+        if old and old.user == user != caller.user:
+            replica = _in_owners_queue(replica, old, config)
+        replica = caller.permitted(replica, config, user)
+        return spec.model_copy(update={"replica": replica}), user
+
     async def _view_after(self, event: Callable[[Engine], Service]) -> View:
         """Apply `event`, run the controller, and return the service. One that is gone is shown as it was."""
 
@@ -164,6 +222,21 @@ class ServiceApi:
             return service_view(engine, engine.state.services.get(service.name, service))
 
         return await self._writer.apply_durably(apply)
+
+
+def _failed_replica_for(caller: Caller, engine: Engine, service: Service) -> View | None:
+    """Return the last replica that failed, while the service has not got over that, if the caller may read its output.
+
+    Output may hold secrets. A viewer's token is made to be shared, and an agent vouches for its own host only.
+    """
+    runtime = engine.controller.runtimes.get(service.name)
+    failed = engine.controller.runners.last_failed.get(service.name)
+    if not (failed and (service.halted or (runtime and runtime.failure))):
+        return None
+    is_owner = caller.user == service.user and caller.role != "viewer"
+    if (is_owner or caller.role == "admin") and caller.host in (None, failed.host):
+        return failed._asdict()
+    return None
 
 
 def _in_owners_queue(replica: Request, old: Service, config: SchedulerConfig) -> Request:

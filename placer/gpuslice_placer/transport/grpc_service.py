@@ -362,6 +362,14 @@ class PlacerService:
         return pb.Service(**await self._api.services.scale(caller, message.name, _fields_except_name(message)))
 
     @_unary
+    async def RestartService(self, message: pb.RolloutRequest, caller: Caller) -> pb.Service:
+        return pb.Service(**await self._api.services.restart(caller, message.name, message.attempt))
+
+    @_unary
+    async def RollBackService(self, message: pb.RolloutRequest, caller: Caller) -> pb.Service:
+        return pb.Service(**await self._api.services.roll_back(caller, message.name, message.attempt))
+
+    @_unary
     async def DeleteService(self, message: pb.ServiceRef, caller: Caller) -> pb.Service:
         return pb.Service(**await self._api.services.delete(caller, message.name))
 

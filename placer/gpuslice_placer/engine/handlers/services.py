@@ -7,7 +7,7 @@ from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.engine.model.records import Grant, Service, replace
 from gpuslice_placer.engine.serving import replica_status
 from gpuslice_placer.engine.serving.autoscaler import MetricSample
-from gpuslice_placer.engine.serving.heartbeats import RunnerReport
+from gpuslice_placer.engine.serving.heartbeats import FailedReplica, RunnerReport
 from gpuslice_shared.base.errors import BadInput, Blocked, Conflict, NotFound
 from gpuslice_shared.spec.service import RATE, Scale, ServiceSpec
 
@@ -32,17 +32,21 @@ def check_apply(engine: Engine, spec: ServiceSpec, user: str) -> None:
         raise Conflict(f"name: {spec.name!r} is {old.user}'s service; choose another name")
 
 
-def apply(engine: Engine, spec: ServiceSpec, user: str) -> Service:
+def apply(engine: Engine, spec: ServiceSpec, user: str, *, prefer: int | None = None) -> Service:
     """Create or change a service, and return its record.
 
     A change to what replicas run is a new revision, unless one that is still in use runs the same. Applying a halted
     revision again retries it, and applying a service that is being deleted calls the deletion off.
+
+    After a restart several revisions run the same. Of those, it takes `prefer`, or else the last applied, or else the
+    stable one. So applying an unchanged file does not undo a restart.
     """
     check_apply(engine, spec, user)
     old = engine.state.services.get(spec.name)
     if old is None:
         old = Service(spec.name, user, created_at=engine.now, revisions={}, revision=0)
-    existing = next((number for number, earlier in old.revisions.items() if earlier.runs_as(spec)), None)
+    alike = [number for number, earlier in old.revisions.items() if earlier.runs_as(spec)]
+    existing = next((number for number in (prefer, old.revision, old.stable, *alike) if number in alike), None)
     revision = old.latest + 1 if existing is None else existing
     service = replace(
         old,
@@ -52,6 +56,7 @@ def apply(engine: Engine, spec: ServiceSpec, user: str) -> Service:
         halted=None,
         deleted=False,
         fixed=None if old.deleted else old.fixed,
+        superseded=_superseded_by(spec, old),
     )
     if revision != old.revision or old.halted:
         # No canary is needed if nothing has served yet, or for a return to the stable revision.
@@ -60,9 +65,27 @@ def apply(engine: Engine, spec: ServiceSpec, user: str) -> Service:
     is_unchanged = existing is not None and old.spec.fields() == spec.fields() and service == old
     if not is_unchanged:
         engine.state.put_service(spec.name, service)
-    engine.controller.runtime(spec.name).reset_backoff()
+    forget_failures(engine, spec.name)
     engine.state.mark_service_dirty(spec.name)
     return service
+
+
+def _superseded_by(spec: ServiceSpec, old: Service) -> tuple[ServiceSpec, ...]:
+    """Return `Service.superseded` as it is once `spec` has been applied.
+
+    A rollout sets out from the stable revision, so one that failed is never kept. Two specs are kept, since the service
+    may return to the first before the rollout ends, and a rollback from there needs the second.
+    """
+    outgoing = old.revisions.get(old.stable or old.revision)
+    if outgoing is None or outgoing.runs_as(spec):
+        return old.superseded
+    return (outgoing, *(earlier for earlier in old.superseded if not earlier.runs_as(outgoing)))[:2]
+
+
+def forget_failures(engine: Engine, name: str) -> None:
+    """End the service's back-off and drop its failed replica's output, since an operator has asked for another try."""
+    engine.controller.runtime(name).reset_backoff()
+    engine.controller.runners.last_failed.pop(name, None)
 
 
 def check_scale(engine: Engine, name: str, change: Scale) -> Service:
@@ -109,12 +132,17 @@ def delete(engine: Engine, name: str) -> None:
     service = named(engine, name)
     if not service.deleted:
         engine.state.put_service(name, replace(service, deleted=True))
+    engine.controller.runners.last_failed.pop(name, None)
 
 
 def apply_heartbeat(engine: Engine, name: str, user: str, host: str, reports: dict[str, RunnerReport]) -> None:
     """Record a runner's heartbeat. `reports` is by slot id; those about other hosts' or users' slots are ignored."""
-    own_slots = {grant.slots[member].id for grant, member in members_on(engine, name, user, host)}
+    own_slots = {grant.slots[member].id: grant for grant, member in members_on(engine, name, user, host)}
     own_reports = {slot_id: report for slot_id, report in reports.items() if slot_id in own_slots}
+    for slot_id, report in own_reports.items():
+        if report.state == "failed" and not engine.state.services[name].deleted:
+            grant = own_slots[slot_id]
+            engine.controller.runners.last_failed[name] = FailedReplica(grant.name, grant.id, host, report.last_lines)
     now = engine.timers.connected_time(engine.now)
     has_news = engine.controller.runners.apply_report(name, user, host, own_reports, now)
     if has_news and name in engine.state.services:

@@ -359,6 +359,8 @@ class Service:
     scaled_at: float = 0.0  # When `wanted` last changed. The cooldown runs from then.
     made: int = 0  # The number of its latest replica.
     deleted: bool = False  # Whether it has been deleted. The record stays until its replicas have ended.
+    superseded: tuple[ServiceSpec, ...] = ()  # The specs that rollouts have set out from, newest first, for rollbacks.
+    attempts: tuple[str, ...] = ()  # The keys of its latest restarts and rollbacks, by which a repeated call is known.
 
     @property
     def spec(self) -> ServiceSpec:

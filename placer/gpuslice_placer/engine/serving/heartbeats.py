@@ -19,6 +19,16 @@ class RunnerReport(NamedTuple):
     port: int | None = None
     restarts: int = 0
     message: str | None = None
+    last_lines: tuple[str, ...] = ()  # The end of its output, if it has failed.
+
+
+class FailedReplica(NamedTuple):
+    """A replica that a runner has reported as failed, with the end of its output."""
+
+    name: str
+    grant_id: str
+    host: str  # That of the member which failed.
+    last_lines: tuple[str, ...]
 
 
 class RunnerHeartbeats:
@@ -26,6 +36,7 @@ class RunnerHeartbeats:
 
     def __init__(self, now: float) -> None:
         self.timeout = _RUNNER_TIMEOUT_S  # A runner or a report that is this old counts as gone.
+        self.last_failed: dict[str, FailedReplica] = {}  # By service. Not everyone may read the output in these.
         self._started_at = now
         self._heard_at: dict[tuple[str, str], dict[str, float]] = {}  # By service and user, and then by host.
         self._reports: dict[str, dict[str, tuple[RunnerReport, float]]] = {}  # With its time; by service and slot id.
