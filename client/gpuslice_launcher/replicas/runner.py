@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from gpuslice._internal import report_replicas
-from gpuslice._models import AssignmentList
+from gpuslice._models import AssignmentList, Service
 from gpuslice._sync import Client
 from gpuslice_launcher.replicas import port_locks
 from gpuslice_launcher.replicas.supervisor import ReplicaSupervisor
@@ -17,14 +18,39 @@ from gpuslice_shared.base.stderr import say
 from gpuslice_shared.base.users import user_name
 
 _HEARTBEAT_INTERVAL_S = 1.0
+# A runner that is told of changes reports only to show that it is alive. The placer gives it up after 10 s.
+_WATCHED_HEARTBEAT_INTERVAL_S = 3.0
 _MAX_DRAIN_S = 60.0
+
+
+def is_fatal_at_start(error: Error, agents: Mapping[str, Path]) -> bool:
+    """Return whether an error should end a runner that the placer has not answered yet."""
+    if isinstance(error, Unavailable | NotFound):
+        return False
+    if isinstance(error, Denied):  # At boot, the agent that vouches for this user may not have started yet.
+        return all(path.exists() for path in agents.values())
+    return True
+
+
+def _status_of(supervisor: ReplicaSupervisor) -> dict[str, Any]:
+    """Return the status to report. If the supervisor's thread has died, the placer should replace the replica."""
+    if supervisor.is_alive() or not supervisor.assigned:
+        return supervisor.status
+    return supervisor.status | {"state": "failed", "message": "its runner could not run it; the runner's log says why"}
 
 
 class Runner:
     """Reports a service's local replicas to the placer, and starts a supervisor for each slot that it is assigned."""
 
-    def __init__(self, client: Client, name: str, agents: Mapping[str, Path], *, indices: bool) -> None:
-        """`agents` maps each host that this runner serves to its agent's socket. Only simulated hosts share one."""
+    def __init__(
+        self, client: Client, name: str, agents: Mapping[str, Path], *, indices: bool, watched: bool = False
+    ) -> None:
+        """`agents` maps each host that this runner serves to its agent's socket. Only simulated hosts share one.
+
+        With `watched`, the caller follows `Watch` and calls `on_service_changed`, so heartbeats can be rarer.
+        """
+        self._watched = watched
+        self._retired = False  # The service has gone, so the runner ends with its last supervisor.
         self._client = client
         self._service_name = name
         self._agents = agents
@@ -38,21 +64,45 @@ class Runner:
         # The locks are kept here so that they stay open for as long as the runner lives.
         self._locks = [port_locks.try_lock(f"service-{self._user} {name} {path}") for path in agents.values()]
         if not all(self._locks):
-            raise Blocked(f"another `gpuslice service run {name}` of yours runs on this host")
+            self.close()
+            raise Blocked(f"another `gpuslice service run {name}` or `--all` of yours runs on this host")
+
+    def close(self) -> None:
+        """Let another runner take the service. Call this only when no replica of this runner is left."""
+        for lock in filter(None, self._locks):
+            lock.close()
 
     def serve(self) -> None:
         """Serve until SIGTERM or SIGINT, then drain the replicas and stop them. A second signal skips the drain."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._count_stop_signal)
+        self.run()
+
+    def run(self) -> None:
+        """Serve until the runner is stopped or retired, and return once its replicas have ended."""
         try:
             while not self._stop_signals:
                 self._reconcile_and_wait()
+                if self._retired and not self._supervisors:
+                    return
             self._drain()
         finally:
             for supervisor in self._supervisors.values():
                 supervisor.stop.set()
             for supervisor in self._supervisors.values():
                 supervisor.join()
+
+    def request_stop(self) -> None:
+        """Do, from another thread, what a stop signal does."""
+        self._count_stop_signal()
+        self._status_changed.set()
+
+    def on_service_changed(self, service: Service | None) -> None:
+        """Ask for the assignments at once, if the change may bear on them. None retires the runner."""
+        self._retired = service is None
+        hosts = {gpu.host for replica in service.replicas for gpu in replica.gpus} if service else set()
+        if self._retired or self._supervisors or hosts & self._agents.keys():
+            self._status_changed.set()
 
     def _count_stop_signal(self, *_: object) -> None:
         self._stop_signals += 1
@@ -72,9 +122,15 @@ class Runner:
     def _reconcile_and_wait(self) -> None:
         """Send each host's heartbeat and apply the answer. Then wait for the next heartbeat, or for a new status."""
         self._status_changed.clear()
-        self._supervisors = {slot_id: each for slot_id, each in self._supervisors.items() if each.is_alive()}
+        # One that has died while it was assigned is kept, so that it is reported as failed and not started anew.
+        self._supervisors = {
+            slot_id: each for slot_id, each in self._supervisors.items() if each.is_alive() or each.assigned
+        }
         for host in self._agents:
             self._send_heartbeat(host)
+        if self._watched and not (self._stop_signals or self._retired or any(self._problems.values())):
+            self._status_changed.wait(_WATCHED_HEARTBEAT_INTERVAL_S)
+            return
         for _ in range(10):  # The wait is cut into parts, since a signal does not end it.
             if self._status_changed.wait(_HEARTBEAT_INTERVAL_S / 10):
                 break
@@ -82,27 +138,20 @@ class Runner:
     def _send_heartbeat(self, host: str) -> None:
         """Report the status of the host's replicas, and apply the assignments that the placer answers with."""
         supervisors = {slot_id: each for slot_id, each in self._supervisors.items() if each.slot.host == host}
-        statuses = [each.status for each in supervisors.values()]
+        statuses = [_status_of(each) for each in supervisors.values()]
         if self._stop_signals:  # A replica that is not ready leaves the service's endpoints.
             statuses = [status | {"state": "waiting", "message": "its runner is stopping"} for status in statuses]
         try:
             answer = report_replicas(self._client, self._service_name, self._user, host, statuses)
         except Error as error:
-            if self._is_fatal(error):
+            if not self._placer_has_answered and is_fatal_at_start(error, self._agents):
                 raise
             # Meanwhile the replicas run on, and their supervisors still restart them.
-            self._report_problem(host, f"{error}; trying again")
+            prefix = f"{self._service_name}: " if self._watched else ""
+            self._report_problem(host, f"{prefix}{error}; trying again")
         else:
             self._placer_has_answered = True
             self._apply_assignments(host, supervisors, answer)
-
-    def _is_fatal(self, error: Error) -> bool:
-        """Return whether the error should end the runner. Only one that comes before the first answer can."""
-        if self._placer_has_answered or isinstance(error, Unavailable | NotFound):
-            return False
-        if isinstance(error, Denied):  # At boot, the agent that vouches for this user may not have started yet.
-            return all(path.exists() for path in self._agents.values())
-        return True
 
     def _apply_assignments(self, host: str, supervisors: dict[str, ReplicaSupervisor], answer: AssignmentList) -> None:
         """Start a supervisor for each newly assigned slot, and tell the host's others whether theirs still is."""
@@ -120,8 +169,8 @@ class Runner:
             supervisor = ReplicaSupervisor(
                 assignments[slot_id], self._agents, on_change=self._status_changed.set, indices=self._indices
             )
-            self._supervisors[slot_id] = supervisor
             supervisor.start()
+            self._supervisors[slot_id] = supervisor
             self._status_changed.set()
 
     def _problem_with(self, answer: AssignmentList, *, can_start: bool) -> str | None:
@@ -131,7 +180,7 @@ class Runner:
             return f"{name} names no command, so there is nothing to start"
         if answer.user not in (None, self._user):
             return f"{name} is {answer.user}'s service, and this is {self._user}; nothing is started"
-        if not answer.user:
+        if not answer.user and not self._watched:
             return f"no service is named {name} yet; waiting for it"
         return None
 
