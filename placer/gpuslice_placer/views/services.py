@@ -11,6 +11,9 @@ from gpuslice_placer.views.grants import View, address_of
 from gpuslice_placer.writer.pacer import Steps, at_once, mapped
 from gpuslice_shared.spec.address import joined
 
+# A runner learns of a slot from one heartbeat's answer, and reports on it in the next. Until then it is not missed.
+_FIRST_REPORT_S = 5.0
+
 
 def service_view(engine: Engine, service: Service) -> View:
     """Return what `service_in_steps` does, without a pause."""
@@ -99,7 +102,8 @@ def _replica_state(
         host = engine.state.hosts.get(slot.host)  # It may have been removed since the grant was read.
         if not (host and host.up):
             return "ready" if replica.ready else "silent", f"Host {slot.host} is down."
-    if grant.state == "active" and not replica.ready:
+    is_new = engine.now - grant.start(engine.now) < _FIRST_REPORT_S
+    if grant.state == "active" and not replica.ready and not is_new:
         for slot, report in zip(grant.slots, reports, strict=True):
             if not report:
                 return "silent", f"No `gpuslice service run {service.name}` of {service.user} runs on {slot.host}."
