@@ -48,7 +48,6 @@ from gpuslice._models import (
     Token,
     UserRemoval,
     Waste,
-    from_message,
 )
 from gpuslice._operations import RETRY_PAUSE_S, Attempt, Call, Creator, Flow, Flows, renewal_pause, result_after
 from gpuslice_shared.base.errors import Error, Unavailable
@@ -282,18 +281,19 @@ class AsyncClient:
     async def capacity(self, **request: Unpack[RequestFields]) -> Capacity:
         return await self._run(self._flows.capacity(request))
 
-    async def watch(self, cursor: str = "") -> AsyncIterator[Change]:
+    async def watch(self, cursor: str = "", *, services: bool = False) -> AsyncIterator[Change]:
         while True:
             access = self._flows.access
             placer = access.current
             creator = Creator()
             served = False
-            stream = self._stubs[placer].Watch(WatchRequest(cursor=cursor), metadata=access.metadata())
+            request = WatchRequest(cursor=cursor, services=services)
+            stream = self._stubs[placer].Watch(request, metadata=access.metadata())
             try:
                 async for change in stream:
                     cursor = change.cursor
                     served = True
-                    yield from_message(change)
+                    yield self._flows.read_change(change, services=services)
             except grpc.RpcError as error:
                 self._flows.after_watch_failed(error, placer, served=served)
             finally:

@@ -5,7 +5,7 @@ Code outside this package uses these functions, and never a Client's private att
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpuslice import _models
 from gpuslice._models import Grant
 from gpuslice._operations import Attempt
 from gpuslice._sync import Client
+from gpuslice_shared.base.errors import Denied
 
 
 def agent_sockets(client: Client) -> Mapping[str, Path]:
@@ -36,6 +37,16 @@ def wait_for_restart(client: Client, preempted: Grant) -> Grant:
 def withdraw(client: Client, attempt: Attempt) -> None:
     """Release the grant that the attempt made, if it made one. Errors are ignored."""
     client._run(client._flows.withdraw(attempt))
+
+
+def watch_services_until_outage(client: Client) -> Iterator[_models.Change]:
+    """Yield what `client.watch(services=True)` does, but raise Unavailable where that would wait in silence."""
+    try:
+        yield from client._watch("", services=True, outlast_outages=False)
+    except Denied:
+        if not client._flows.access.discard_voucher():  # The agent may have changed its key during the last outage.
+            raise
+        yield from client._watch("", services=True, outlast_outages=False)
 
 
 def report_replicas(client: Client, service: str, user: str, host: str, processes: list[Any]) -> _models.AssignmentList:

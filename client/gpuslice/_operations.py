@@ -204,6 +204,13 @@ class Flows:
                     "upgrade it, or leave that out"
                 )
 
+    def read_change(self, change: pb.Change, *, services: bool) -> _models.Change:
+        """Convert one event of a watch. An older placer drops `services`, and is found out by what it sends instead."""
+        if services and change.WhichOneof("change") in ("snapshot", "grant", "host", "removed_host"):
+            raise Unsupported("the placer is of an older release, which cannot watch services; upgrade it")
+        model: _models.Change = from_message(change)
+        return model
+
     def after_watch_failed(self, error: grpc.RpcError, placer: int, *, served: bool) -> None:
         """Prepare to open a broken watch again, or raise if that cannot help.
 

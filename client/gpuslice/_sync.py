@@ -16,7 +16,7 @@ import grpc
 from gpuslice import _models
 from gpuslice._agent import adopt
 from gpuslice._connection import Access
-from gpuslice._models import Grant, RequestFields, Slot, from_message
+from gpuslice._models import Grant, RequestFields, Slot
 from gpuslice._operations import RETRY_PAUSE_S, Attempt, Call, Creator, Flow, Flows, renewal_pause, result_after
 from gpuslice_shared.base.errors import Error, Unavailable
 from gpuslice_shared.base.progress import Progress
@@ -322,26 +322,33 @@ class Client:
         """Return how many slots of this shape fit now, and on which hosts."""
         return self._run(self._flows.capacity(request))
 
-    def watch(self, cursor: str = "") -> Iterator[_models.Change]:
+    def watch(self, cursor: str = "", *, services: bool = False) -> Iterator[_models.Change]:
         """Yield a snapshot, and then each change, until the client is closed.
 
-        After an outage the stream resumes where it was, or else starts again with a snapshot.
+        The changes are those of grants and hosts, or with `services` those of services. After an outage the stream
+        resumes where it was, or else starts again with a snapshot.
         """
+        yield from self._watch(cursor, services=services, outlast_outages=True)
+
+    def _watch(self, cursor: str, *, services: bool, outlast_outages: bool) -> Iterator[_models.Change]:
         while not self._closed:
             access = self._flows.access
             placer = access.current
             creator = Creator()
             served = False
-            stream = self._stubs[placer].Watch(WatchRequest(cursor=cursor), metadata=access.metadata())
+            request = WatchRequest(cursor=cursor, services=services)
+            stream = self._stubs[placer].Watch(request, metadata=access.metadata())
             try:
                 for change in stream:
                     cursor = change.cursor
                     served = True
-                    yield from_message(change)
+                    yield self._flows.read_change(change, services=services)
             except grpc.RpcError as error:
                 if self._closed:
                     return
                 self._flows.after_watch_failed(error, placer, served=served)
+                if not outlast_outages and error.code() == grpc.StatusCode.UNAVAILABLE:
+                    raise self._flows.translate(error) from None
             finally:
                 if creator.is_this_process:
                     stream.cancel()
