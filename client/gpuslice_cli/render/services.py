@@ -26,3 +26,7 @@ def print_service(current: Service, as_json: bool) -> None:
         draw_table(("Replica", "Revision", "State", "Where", "Endpoint", ""), rows)
     if current.endpoints:
         click.echo(f"Ready endpoints: {' '.join(current.endpoints)}")
+    if (failed := current.failed_replica) and failed.last_lines:
+        click.echo(f"The last lines of {failed.name}, on {failed.host}:")
+        for line in failed.last_lines:
+            click.echo(f"  {line}")

@@ -138,6 +138,12 @@ class JobLog:
             self._position += written
             data = data[written:]
 
+    def close(self) -> None:
+        """Close the segment that is being written."""
+        if self._segment_fd is not None:
+            os.close(self._segment_fd)
+            self._segment_fd = None
+
     def note(self, message: str) -> None:
         """Append a line from a process other than the supervisor. A failure to write it is ignored."""
         with suppress(OSError):
@@ -192,8 +198,7 @@ class JobLog:
         for start in starts[:-_SEGMENTS_PER_LOG]:
             self._segment_path(start).unlink(missing_ok=True)
         descriptor = open_private(self._segment_path(starts[-1]))
-        if self._segment_fd is not None:
-            os.close(self._segment_fd)
+        self.close()
         self._segment_fd = descriptor
         self._segment_start = starts[-1]
         self._position = starts[-1] + size
@@ -207,13 +212,13 @@ class JobLog:
         return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
-def prune(live_grant_ids: set[str]) -> None:
+def prune(live_grant_ids: set[str], root: Path | None = None) -> None:
     """Delete the logs of ended jobs that are too old, and then the oldest ones beyond the limit on their total size.
 
-    The newest of them is never deleted for its size.
+    The newest of them is never deleted for its size. `root` is the folder of the logs, if they are not jobs'.
     """
     ended = []
-    for folder in _root().glob("*"):
+    for folder in (root or _root()).glob("*"):
         with suppress(OSError, ValueError):
             if folder.name not in live_grant_ids and (folder / "job.json").exists() and not JobLog(folder).has_writer:
                 files = [path.stat() for path in folder.iterdir()]

@@ -72,7 +72,8 @@ def call(
     outcomes: list[Outcome] = []
     relay = threading.Thread(target=_relay_errors, args=(ssh.stderr, outcomes), name="gpuslice errors", daemon=True)
     relay.start()
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # ssh may fail before it has read the call.
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set this.
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # ssh may fail before it has read the call.
     with ssh.stdin:
         with suppress(BrokenPipeError):
             write_all(ssh.stdin.fileno(), f"{json.dumps(message)}\n".encode())
