@@ -7,6 +7,7 @@ from gpuslice_placer.api.bookings import BookingApi
 from gpuslice_placer.api.inputs import Fields
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.api.paging import Parts
+from gpuslice_placer.api.service_watch import ServiceStream
 from gpuslice_placer.api.watch import ChangeStream
 from gpuslice_placer.permissions import Caller
 from gpuslice_placer.views.grants import View
@@ -25,6 +26,7 @@ class FleetApi:
         self._live = LiveReader(writer)
         self._bookings = BookingApi(writer)
         self._changes = changes
+        self._service_changes = ServiceStream(writer)
         self._config_problem = config_problem
 
     async def status(self, caller: Caller) -> Parts:
@@ -43,9 +45,12 @@ class FleetApi:
     async def _warnings(self) -> list[View]:
         return await self._writer.pacer.run(fleet_warnings(self._writer))
 
-    async def watch(self, authenticate: Callable[[], Caller], cursor: str) -> AsyncIterator[View]:
+    async def watch(
+        self, authenticate: Callable[[], Caller], cursor: str, *, services: bool = False
+    ) -> AsyncIterator[View]:
         """Yield the changes after `cursor`. A stream can outlive its token, so each change is authenticated anew."""
-        async for change in self._changes.watch(cursor):
+        stream = self._service_changes if services else self._changes
+        async for change in stream.watch(cursor):
             authenticate()
             yield change
 
