@@ -47,7 +47,7 @@ def parse_time(_context: object, _parameter: object, text: str | None) -> float 
     multiple=True,
     callback=options.items,
     metavar="KEY,...",
-    help="Of queue, user, name and model.  [default: queue,user]",
+    help="Of queue, user, name, service and model.  [default: queue,user]",
 )
 @click.option("--waste", is_flag=True, help="Name idle and oversized grants, and what would do.  [default period: 7d]")
 @click.option("--noisy", is_flag=True, help="Name who takes more of a shared GPU than their share, now.")

@@ -58,7 +58,7 @@ class ReportApi:
         queue: str | None = None,
         month: str | None = None,
     ) -> Parts:
-        """Return the use of the fleet in a period and its cost, grouped by queue, user, name or model.
+        """Return the use of the fleet in a period and its cost, grouped by queue, user, name, service or model.
 
         `queue` keeps only that queue and those below it. `month` gives the period, in the placer's time zone.
         """
@@ -67,7 +67,7 @@ class ReportApi:
         by = [key.lower() for key in by]
         for key in by:
             if key not in KEYS:
-                raise BadInput(f"by: {key!r} is not queue, user, name or model")
+                raise BadInput(f"by: {key!r} is not queue, user, name, service or model")
         if month is not None:
             if since or until is not None:
                 raise BadInput("month: give a month, or since and until, not both")

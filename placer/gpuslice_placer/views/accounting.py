@@ -12,8 +12,9 @@ from gpuslice_placer.views.costs import GPU_HOUR, MONEY, Item, Pricing
 from gpuslice_placer.views.grants import View
 from gpuslice_shared.base.report_csv import DEFAULT_KEYS
 
-KEYS = ("queue", "user", "name", "model")
+KEYS = ("queue", "user", "name", "service", "model")
 _NO_GPU = "(none)"  # The model of work that had no GPU.
+_NO_SERVICE = "(none)"  # The service of work that was not a replica.
 _PERCENTILES = {"wait_p50_seconds": 50, "wait_p90_seconds": 90, "wait_p99_seconds": 99}
 _FEW_WAITS = 100  # Up to this number, sorting in Python is quicker than a call of numpy.
 
@@ -166,6 +167,8 @@ class UsageReport:
         views = []
         for model, row in sorted(self._rows.items()):
             view = row.view(with_cost=self._with_cost) | dict(zip(self.keys, self._group or (), strict=True))
+            if view.get("service") == "":
+                view["service"] = _NO_SERVICE
             if self._by_model:
                 view["model"] = model
             views.append(view)

@@ -499,6 +499,7 @@ class Lifecycle:
             outcome=outcome,
             name=grant.name,
             saved_gpu_seconds=grant.saved_gpu_seconds,
+            service=grant.replica.service if grant.replica else "",
             intervals=intervals_until(self.state, grant, allocated, self.clock.now),
         )
 

@@ -387,6 +387,7 @@ class Run(NamedTuple):
     outcome: str  # An end state, "active" for a run that goes on, or else one of HOURS_ONLY.
     name: str = ""  # The grant's name, or slurm-ID for a Slurm job.
     saved_gpu_seconds: float = 0.0  # The part of `gpu_seconds` from before its last checkpoint.
+    service: str = ""  # The service, if the grant is a replica.
     intervals: tuple[Interval, ...] = ()  # What a report counts. Without any, it spreads `gpu_seconds` evenly.
 
 
