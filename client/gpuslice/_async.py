@@ -41,6 +41,7 @@ from gpuslice._models import (
     Report,
     RequestFields,
     Service,
+    ServiceChange,
     SignInLink,
     Slot,
     Snapshot,
@@ -380,6 +381,11 @@ class AsyncClient:
 
     async def apply_service(self, spec: Mapping[str, Any] | str | Path) -> Service:
         return await self._run(self._flows.apply_service(spec))
+
+    async def check_service(
+        self, spec: Mapping[str, Any] | str | Path | None = None, *, delete: str | None = None
+    ) -> ServiceChange:
+        return await self._run(self._flows.check_service(spec, delete))
 
     async def service(self, name: str) -> Service:
         return await self._run(self._flows.service(name))

@@ -67,4 +67,6 @@ def requests_in(message: Message) -> Iterable[pb.Request]:
         return message.requests
     if isinstance(message, pb.ApplyServiceRequest):
         return [message.spec.replica]
+    if isinstance(message, pb.CheckServiceRequest) and message.HasField("spec"):
+        return [message.spec.replica]
     return []

@@ -28,7 +28,7 @@ from gpuslice._connection import Access
 from gpuslice._messages import booking_message, build_message, request_message
 from gpuslice._models import Grant, Refused, RequestFields, from_message
 from gpuslice._own_job import own_grant, touch_own_file
-from gpuslice_shared.base.errors import Denied, Error, NotFound, Unavailable
+from gpuslice_shared.base.errors import BadInput, Denied, Error, NotFound, Unavailable
 from gpuslice_shared.base.procs import shell_code
 from gpuslice_shared.rpc import MAX_CALL_BYTES, error_for
 from gpuslice_shared.v1 import placer_pb2 as pb
@@ -547,6 +547,16 @@ class Flows:
 
         spec: Any = _service_file.read(source).fields()
         return self._model("ApplyService", pb.ApplyServiceRequest(spec=spec))
+
+    def check_service(
+        self, source: Mapping[str, Any] | str | Path | None, delete: str | None
+    ) -> Flow[_models.ServiceChange]:
+        from gpuslice import _service_file  # It imports pydantic, which is slow to load.
+
+        if (source is None) == (delete is None):
+            raise BadInput("give either a spec or delete")
+        spec: Any = None if source is None else _service_file.read(source).fields()
+        return self._model("CheckService", pb.CheckServiceRequest(spec=spec, delete=delete))
 
     def service(self, name: str) -> Flow[_models.Service]:
         return self._model("GetService", pb.ServiceRef(name=name))

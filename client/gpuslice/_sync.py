@@ -457,6 +457,12 @@ class Client:
         """Create or change a service, from its fields or the path of its file, without waiting for its replicas."""
         return self._run(self._flows.apply_service(spec))
 
+    def check_service(
+        self, spec: Mapping[str, Any] | str | Path | None = None, *, delete: str | None = None
+    ) -> _models.ServiceChange:
+        """Return what applying `spec`, or deleting the service `delete`, would do; or raise what that call would."""
+        return self._run(self._flows.check_service(spec, delete))
+
     def service(self, name: str) -> _models.Service:
         """Return a service, with its replicas."""
         return self._run(self._flows.service(name))

@@ -52,6 +52,12 @@ def test_fields_that_it_would_ignore_are_not_sent(cluster):
         assert [(grant.name, grant.priority) for grant in client.grants()] == [("held", 0)]
 
 
+def test_a_dry_run_applies_no_service(cluster, tmp_path):
+    (path := tmp_path / "chat.yaml").write_text("name: chat")
+    assert "older release" in cluster.cli("service", "apply", path, "--dry-run", code=1).stderr
+    assert cluster.client.services() == []
+
+
 def test_sweeps_run_are_withdrawn_and_are_cancelled(cluster, folder):
     each = "--each", "0", "--each", "3"
     cluster.cli("run", "--name", "runs", *each, "--", "sh", "-c", "exit {}")

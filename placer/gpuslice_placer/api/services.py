@@ -77,6 +77,31 @@ class ServiceApi:
 
         return await self._view_after(apply)
 
+    async def check_apply(self, caller: Caller, fields: Fields) -> View:
+        """Return what `apply` would do, or raise what it would, and change nothing."""
+        spec = ServiceSpec.parse(fields)
+        caller.require_writer()
+
+        def check(engine: Engine) -> View:
+            old = engine.state.services.get(spec.name)
+            new = services.as_applied(engine, *self._permitted(engine, caller, spec))
+            if old is None:
+                return _change_view(new, "create")
+            action = "leave" if new is old else "change"
+            return _change_view(new, action) | {"replaces_replicas": new.revision != old.revision}
+
+        return await self._writer.apply_durably(check)
+
+    async def check_delete(self, caller: Caller, name: str) -> View:
+        """Return what `delete` would do, or raise what it would, and change nothing."""
+
+        def check(engine: Engine) -> View:
+            service = services.named(engine, name)
+            caller.require_owner(service, engine.config)
+            return _change_view(service, "delete")
+
+        return await self._writer.apply_durably(check)
+
     async def get(self, caller: Caller, name: str) -> View:
         """Return one service. Its user and admins also get the last lines of a replica that has failed."""
 
@@ -237,6 +262,10 @@ def _failed_replica_for(caller: Caller, engine: Engine, service: Service) -> Vie
     if (is_owner or caller.role == "admin") and caller.host in (None, failed.host):
         return failed._asdict()
     return None
+
+
+def _change_view(service: Service, action: str) -> View:
+    return {"name": service.name, "user": service.user, "action": action, "revision": service.revision}
 
 
 def _in_owners_queue(replica: Request, old: Service, config: SchedulerConfig) -> Request:

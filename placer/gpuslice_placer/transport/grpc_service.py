@@ -350,6 +350,12 @@ class PlacerService:
         return pb.Service(**await self._api.services.apply(caller, fields_of(message.spec)))
 
     @_unary
+    async def CheckService(self, message: pb.CheckServiceRequest, caller: Caller) -> pb.ServiceChange:
+        if message.HasField("delete"):
+            return pb.ServiceChange(**await self._api.services.check_delete(caller, message.delete))
+        return pb.ServiceChange(**await self._api.services.check_apply(caller, fields_of(message.spec)))
+
+    @_unary
     async def GetService(self, message: pb.ServiceRef, caller: Caller) -> pb.Service:
         return pb.Service(**await self._api.services.get(caller, message.name))
 

@@ -278,6 +278,11 @@ class PlacerStub:
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ApplyServiceRequest.SerializeToString,
                 response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
                 _registered_method=True)
+        self.CheckService = channel.unary_unary(
+                '/gpuslice.v1.Placer/CheckService',
+                request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.CheckServiceRequest.SerializeToString,
+                response_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ServiceChange.FromString,
+                _registered_method=True)
         self.GetService = channel.unary_unary(
                 '/gpuslice.v1.Placer/GetService',
                 request_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ServiceRef.SerializeToString,
@@ -702,6 +707,13 @@ class PlacerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckService(self, request, context):
+        """Returns what ApplyService or DeleteService would do, or fails as that call would. It changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetService(self, request, context):
         """Returns a service, with its replicas.
         """
@@ -1051,6 +1063,11 @@ def add_PlacerServicer_to_server(servicer, server):
                     servicer.ApplyService,
                     request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.ApplyServiceRequest.FromString,
                     response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.Service.SerializeToString,
+            ),
+            'CheckService': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckService,
+                    request_deserializer=gpuslice__shared_dot_v1_dot_placer__pb2.CheckServiceRequest.FromString,
+                    response_serializer=gpuslice__shared_dot_v1_dot_placer__pb2.ServiceChange.SerializeToString,
             ),
             'GetService': grpc.unary_unary_rpc_method_handler(
                     servicer.GetService,
@@ -2411,6 +2428,33 @@ class Placer:
             '/gpuslice.v1.Placer/ApplyService',
             gpuslice__shared_dot_v1_dot_placer__pb2.ApplyServiceRequest.SerializeToString,
             gpuslice__shared_dot_v1_dot_placer__pb2.Service.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckService(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuslice.v1.Placer/CheckService',
+            gpuslice__shared_dot_v1_dot_placer__pb2.CheckServiceRequest.SerializeToString,
+            gpuslice__shared_dot_v1_dot_placer__pb2.ServiceChange.FromString,
             options,
             channel_credentials,
             insecure,

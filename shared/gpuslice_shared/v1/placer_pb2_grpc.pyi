@@ -140,6 +140,8 @@ class PlacerStub:
     """Sends a message to each entry under `notify` in the config, and returns the outcomes within a minute. Admins only."""
     ApplyService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ApplyServiceRequest, _placer_pb2.Service]
     """Makes or changes a service, and returns at once. Only an admin may do so for another user."""
+    CheckService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.CheckServiceRequest, _placer_pb2.ServiceChange]
+    """Returns what ApplyService or DeleteService would do, or fails as that call would. It changes nothing."""
     GetService: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ServiceRef, _placer_pb2.Service]
     """Returns a service, with its replicas."""
     ListServices: _grpc.UnaryUnaryMultiCallable[_placer_pb2.ListServicesRequest, _placer_pb2.ServiceList]
@@ -285,6 +287,8 @@ class PlacerAsyncStub(PlacerStub):
     """Sends a message to each entry under `notify` in the config, and returns the outcomes within a minute. Admins only."""
     ApplyService: _aio.UnaryUnaryMultiCallable[_placer_pb2.ApplyServiceRequest, _placer_pb2.Service]  # type: ignore[assignment]
     """Makes or changes a service, and returns at once. Only an admin may do so for another user."""
+    CheckService: _aio.UnaryUnaryMultiCallable[_placer_pb2.CheckServiceRequest, _placer_pb2.ServiceChange]  # type: ignore[assignment]
+    """Returns what ApplyService or DeleteService would do, or fails as that call would. It changes nothing."""
     GetService: _aio.UnaryUnaryMultiCallable[_placer_pb2.ServiceRef, _placer_pb2.Service]  # type: ignore[assignment]
     """Returns a service, with its replicas."""
     ListServices: _aio.UnaryUnaryMultiCallable[_placer_pb2.ListServicesRequest, _placer_pb2.ServiceList]  # type: ignore[assignment]
@@ -709,6 +713,14 @@ class PlacerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_placer_pb2.Service, _abc.Awaitable[_placer_pb2.Service]]:
         """Makes or changes a service, and returns at once. Only an admin may do so for another user."""
+
+    @_abc_1.abstractmethod
+    def CheckService(
+        self,
+        request: _placer_pb2.CheckServiceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_placer_pb2.ServiceChange, _abc.Awaitable[_placer_pb2.ServiceChange]]:
+        """Returns what ApplyService or DeleteService would do, or fails as that call would. It changes nothing."""
 
     @_abc_1.abstractmethod
     def GetService(

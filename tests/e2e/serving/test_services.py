@@ -115,6 +115,48 @@ def operator(cluster, tmp_path):
     until(lambda: not (cluster.client.services() or cluster.client.grants() or operator.engines()))
 
 
+def test_a_folder_is_checked_applied_pruned_and_reported_on(operator, cluster, tmp_path):
+    client = cluster.client
+    (folder := tmp_path / "services").mkdir()
+    for name in ("kept", "edited", "new", "old", "anns"):
+        spec = {"name": name, "drain": 0, "replica": {"memory": "1GiB"} | ({"user": "ann"} if name == "anns" else {})}
+        if name != "new":
+            client.apply_service(spec)
+        if name not in ("old", "anns"):
+            edit = {"scaling": {"min": 2}} if name == "edited" else {}
+            (folder / f"{name}.yaml").write_text(json.dumps(spec | edit))
+    until(lambda: all(each.ready for each in client.services()))
+
+    def wanted():
+        return {each.name: each.wanted for each in client.services()}
+
+    before = wanted()
+    assert cluster.cli("service", "apply", folder, "--prune", "--dry-run").stdout.splitlines() == [
+        "edited would be changed.",
+        "kept would be left as it is.",
+        "new would be created.",
+        "old would be deleted.",
+    ]
+    (last := folder / "z.yaml").write_text("{name: z, scaling: {max: 2, safe_rate: 1}, replica: {class: none}}")
+    assert "z.yaml: replica.class" in cluster.cli("service", "apply", folder, "--prune", code=2).stderr
+    assert wanted() == before
+
+    last.write_text("{name: z, replica: {memory: 900GiB}}")
+    stuck = cluster.cli("service", "apply", folder, "--prune", "--wait", code=3)
+    assert "nothing was pruned, because of z" in stuck.stderr
+    assert "old" in wanted() and "deleted" not in stuck.stdout
+
+    last.unlink()
+    done = cluster.json("service", "apply", folder, "--prune", "--wait")
+    assert [each["name"] for each in done["changes"] if each["action"] == "delete"] == ["old", "z"]
+    assert [each["ready"] for each in done["services"]] == [2, 1, 1]
+    assert wanted() == {"anns": 1, "edited": 2, "kept": 1, "new": 1}
+
+    client.release(client.acquire(name="kept.99", memory="1GiB").id)
+    starts = {row["service"]: row["starts"] for row in cluster.json("report", "--by", "service")["rows"]}
+    assert starts.items() >= {"edited": 2, "kept": 1, "old": 1}.items() and starts["(none)"]
+
+
 @pytest.mark.nginx
 def test_a_drain_a_broken_revision_a_rollout_and_a_restart_cause_no_dip(operator, cluster, tmp_path):
     (tmp_path / "s.yaml").write_text(json.dumps(operator.spec()))

@@ -33,7 +33,17 @@ def check_apply(engine: Engine, spec: ServiceSpec, user: str) -> None:
 
 
 def apply(engine: Engine, spec: ServiceSpec, user: str, *, prefer: int | None = None) -> Service:
-    """Create or change a service, and return its record.
+    """Create or change a service, and return its record. `as_applied` has the rules."""
+    service = as_applied(engine, spec, user, prefer=prefer)
+    if service is not engine.state.services.get(spec.name):
+        engine.state.put_service(spec.name, service)
+    forget_failures(engine, spec.name)
+    engine.state.mark_service_dirty(spec.name)
+    return service
+
+
+def as_applied(engine: Engine, spec: ServiceSpec, user: str, *, prefer: int | None = None) -> Service:
+    """Return the record that applying the spec would store, or the stored one itself if nothing would change.
 
     A change to what replicas run is a new revision, unless one that is still in use runs the same. Applying a halted
     revision again retries it, and applying a service that is being deleted calls the deletion off.
@@ -63,11 +73,7 @@ def apply(engine: Engine, spec: ServiceSpec, user: str, *, prefer: int | None = 
         service = replace(service, proven=old.stable in (None, revision))
     # Specs compare equal even if one spells out a default that the other leaves unset, so compare what was written too.
     is_unchanged = existing is not None and old.spec.fields() == spec.fields() and service == old
-    if not is_unchanged:
-        engine.state.put_service(spec.name, service)
-    forget_failures(engine, spec.name)
-    engine.state.mark_service_dirty(spec.name)
-    return service
+    return old if is_unchanged else service
 
 
 def _superseded_by(spec: ServiceSpec, old: Service) -> tuple[ServiceSpec, ...]:
