@@ -25,6 +25,7 @@ from gpuslice._agent import SlotHandle
 from gpuslice._models import Assignment
 from gpuslice_launcher.process.grace import KILL_TIMEOUT_S, wait_for_ending_slot
 from gpuslice_launcher.replicas import port_locks
+from gpuslice_launcher.replicas.logs import Pipes, ReplicaOutput
 from gpuslice_shared.base import procs
 from gpuslice_shared.base.backoff import backoff_s
 from gpuslice_shared.base.procs import shell_code
@@ -84,12 +85,13 @@ class ReplicaSupervisor(threading.Thread):
         self._port: int | None = None
         self._port_lock = ExitStack()  # It holds the lock of `_port`, which is kept across restarts.
         self._restarts = 0
+        self._output = ReplicaOutput(self._grant, self._rank)
 
     def run(self) -> None:
         """Start the command again and again, with a doubling back-off, until it is stopped or unassigned."""
         is_gang = len(self._grant.slots) > 1
         failed_starts = 0
-        with self._port_lock, self._handle.relay().running():
+        with self._port_lock, self._output.logging(), self._handle.relay().running():
             while self.assigned and not self.stop.is_set():
                 result = self._run_once()
                 if self.stop.is_set() or not self.assigned:
@@ -104,7 +106,7 @@ class ReplicaSupervisor(threading.Thread):
 
     def _run_once(self) -> _StartResult:
         """Wait for a port and for the GPU's start-up lock, run the command to its end, and kill what it leaves."""
-        with ExitStack() as startup_lock:
+        with ExitStack() as startup_lock, ExitStack() as capture:
             deadline = time.monotonic() + self.spec.ready_timeout
             while obstacle := self._try_lock_port() or self._try_lock_startup(startup_lock):
                 # Only the wait for a port times out. Another replica's start-up ends by its own time-out.
@@ -115,7 +117,7 @@ class ReplicaSupervisor(threading.Thread):
                     return _StartResult("")
             self._kill_processes(None)  # An earlier runner may have left some behind.
             try:
-                child = self._spawn()
+                child = self._spawn(capture.enter_context(self._output.capturing()))
             except OSError as error:
                 return _StartResult(f"its command could not be started: {error.strerror}")
             try:
@@ -151,7 +153,7 @@ class ReplicaSupervisor(threading.Thread):
             startup_lock.enter_context(lock)
         return None
 
-    def _spawn(self) -> _Child:
+    def _spawn(self, pipes: Pipes) -> _Child:
         """Fill in the service's placeholders, and start its command by way of `exec_child`."""
         spec = self.spec
         values = {
@@ -177,7 +179,10 @@ class ReplicaSupervisor(threading.Thread):
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "gpuslice_launcher.replicas.exec_child", json.dumps(arguments)],
             stdin=subprocess.DEVNULL,
-            env=os.environ | env,
+            stdout=pipes.stdout,
+            stderr=pipes.stderr,
+            pass_fds=pipes.readers,
+            env={"PYTHONUNBUFFERED": "1"} | os.environ | env,  # Otherwise a killed command loses its last lines.
             start_new_session=True,
         )
 
@@ -279,5 +284,12 @@ class ReplicaSupervisor(threading.Thread):
         if message:
             line += f": {message}"
         say(line)
-        self.status = self.status | {"state": state, "message": message, "port": self._port, "restarts": self._restarts}
+        self._output.note(line)
+        self.status = self.status | {
+            "state": state,
+            "message": message,
+            "port": self._port,
+            "restarts": self._restarts,
+            "last_lines": self._output.last_lines() if state == "failed" else (),
+        }
         self._on_change()
