@@ -27,7 +27,7 @@ _SHIPPED_PATHS = {"gpuslice": "/opt/gpuslice/bin/gpuslice", "mosquitto": mosquit
 _UNITS = Path("etc/systemd/system")
 _COMMAND = Path("usr/local/bin/gpuslice")
 BROKER_UNIT = "gpuslice-broker.service"
-_TEMPLATE_UNITS = ["gpuslice-slot@.service", "gpuslice-service@.service"]
+_TEMPLATE_UNITS = ["gpuslice-slot@.service", "gpuslice-service@.service", "gpuslice-services@.service"]
 # These two are the files for systemd-sysusers and systemd-tmpfiles.
 _USERS = 'u gpuslice - "gpuslice placer"\nu gpuslice-broker - "gpuslice MQTT broker"\n'
 _OWNERS = f"""\

@@ -294,8 +294,9 @@ def list_grants(include_ended: bool, as_json: bool, **filters: Any) -> None:
 
 @click.command()
 @click.option("--cursor", default="", help="Resume after this change.")
-def watch(cursor: str) -> None:
+@click.option("--services", is_flag=True, help="Follow the services, in place of grants and hosts.")
+def watch(cursor: str, services: bool) -> None:
     """Print a snapshot and then each change, as JSON Lines."""
     with Client() as client:
-        for change in client.watch(cursor):
+        for change in client.watch(cursor, services=services):
             print_json({key: value for key, value in vars(change).items() if value is not None}, indent=None)

@@ -132,12 +132,17 @@ def delete(name: str, as_json: bool) -> None:
 
 
 @service.command("run")
-@_name_argument
+@click.argument("name", required=False)
+@click.option("--all", "run_all", is_flag=True, help="Run all of your services, and those that you apply later.")
 @click.option("--host", "hosts", multiple=True, callback=options.items, help="Only this one of the simulated hosts.")
 @options.indices
-def run_replicas(name: str, hosts: list[str] | None, indices: bool) -> None:
+def run_replicas(name: str | None, run_all: bool, hosts: list[str] | None, indices: bool) -> None:
     """Keep a process running for each of the service's replicas on this host."""
+    if run_all == (name is not None):
+        raise BadInput("give either a service's name or --all")
+
     from gpuslice_launcher.process import journald
+    from gpuslice_launcher.replicas.all_services import AllServicesRunner
     from gpuslice_launcher.replicas.runner import Runner
 
     journald.keep_output_in_unit()
@@ -148,7 +153,10 @@ def run_replicas(name: str, hosts: list[str] | None, indices: bool) -> None:
             if unknown:
                 raise BadInput(f"--host: {min(unknown)} is not here; this is {', '.join(agents)}")
             agents = {host: agents[host] for host in hosts}
-        Runner(client, name, agents, indices=indices).serve()
+        if name is None:
+            AllServicesRunner(client, agents, indices=indices).serve()
+        else:
+            Runner(client, name, agents, indices=indices).serve()
 
 
 def print_losses(lose: list[str], *, as_json: bool) -> None:

@@ -4,5 +4,8 @@ The placer decides where a service's replicas go, but starts no process. The *ru
 a host. It reports to the placer every second, and learns in return which slots on this host are the service's. For
 each slot it has a *supervisor* thread, which starts the service's command, probes it and restarts it.
 
+`service run --all` has one runner for each of the user's services, in `all_services.py`. It and the endpoint file learn
+of changes from `Watch`, through `service_feed.py`.
+
 Read `runner.py` first, and then `supervisor.py`.
 """

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuslice._sync import Client
-from gpuslice_shared.base.errors import Error, NotFound, Unavailable
+from gpuslice_launcher.replicas.service_feed import ServiceFeed
+from gpuslice_shared.base.errors import Error, Unavailable
 from gpuslice_shared.base.stderr import say
 
-_POLL_INTERVAL_S = 0.5
+_FILE_CHECK_INTERVAL_S = 0.5  # A file that someone has removed or changed is written again within this time.
 _HOOK_RETRY_DELAY_S = 5.0
 
 
@@ -63,17 +64,24 @@ def follow(client: Client, name: str, path: Path, file_format: str, hook: str | 
     """
     hook_due_at = 0.0
     last_problem = None
-    while True:
-        changed = False
-        problem = None
-        try:
-            endpoints = client.service(name).endpoints
-            changed = write_if_changed(path, FORMATS[file_format](endpoints))
-        except (Unavailable, NotFound) as error:
-            problem = str(error)
-        if problem and problem != last_problem:
-            say(f"{problem}; {path} stays as it is")
-        last_problem = problem
-        if (changed or time.monotonic() >= hook_due_at) and path.exists():
-            hook_due_at = float("inf") if run_hook(hook) else time.monotonic() + _HOOK_RETRY_DELAY_S
-        time.sleep(_POLL_INTERVAL_S)
+    with ServiceFeed(client) as feed:
+        while True:
+            feed.wait(_FILE_CHECK_INTERVAL_S)
+            error, services = feed.problem, feed.services
+            if error and not isinstance(error, Unavailable):
+                raise error
+            changed = False
+            problem = None
+            if error:
+                problem = str(error)
+            elif services is None:
+                continue
+            elif name in services:
+                changed = write_if_changed(path, FORMATS[file_format](services[name].endpoints))
+            else:
+                problem = f"no service is named {name!r}"
+            if problem and problem != last_problem:
+                say(f"{problem}; {path} stays as it is")
+            last_problem = problem
+            if (changed or time.monotonic() >= hook_due_at) and path.exists():
+                hook_due_at = float("inf") if run_hook(hook) else time.monotonic() + _HOOK_RETRY_DELAY_S
