@@ -15,6 +15,7 @@ TAKES_MAX_RUNNING = "max_running"  # A request's `max_running`.
 TAKES_HOST_OPTIONS = "host_options"  # The `by`, `note` and `gpu` of a call that manages a host.
 TAKES_REPORT_FILTERS = "report_filters"  # A report's `queue` and `month`.
 TAKES_RETRIES = "retries"  # A request's `retries` and `retry_on`.
+TAKES_WATCH_SERVICES = "watch_services"  # A watch's `services`.
 TAKES_GROUPS = "groups"  # A new token's `groups`.
 TAKES_OVERVIEW_FILTERS = "overview_filters"  # An overview's `fits` and `idle`.
 

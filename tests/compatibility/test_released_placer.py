@@ -5,6 +5,7 @@ import os
 import pytest
 
 import gpuslice
+from gpuslice_launcher.replicas.service_feed import ServiceFeed
 from testkit.cluster import Cluster
 from testkit.waiting import until
 from tests.compatibility import release
@@ -56,6 +57,18 @@ def test_a_dry_run_applies_no_service(cluster, tmp_path):
     (path := tmp_path / "chat.yaml").write_text("name: chat")
     assert "older release" in cluster.cli("service", "apply", path, "--dry-run", code=1).stderr
     assert cluster.client.services() == []
+
+
+def test_its_services_cannot_be_watched_and_are_polled_instead(cluster):
+    client = cluster.client
+    with pytest.raises(gpuslice.Error, match="older release, which cannot watch services"):
+        next(client.watch(services=True))
+    with ServiceFeed(client) as feed:
+        until(lambda: feed.services == {})
+        client.apply_service({"name": "chat", "scaling": {"min": 0, "max": 1, "safe_rate": 1}})
+        until(lambda: "chat" in feed.services)
+        client.delete_service("chat")
+        until(lambda: feed.services == {})
 
 
 def test_sweeps_run_are_withdrawn_and_are_cancelled(cluster, folder):

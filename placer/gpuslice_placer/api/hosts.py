@@ -35,6 +35,7 @@ from gpuslice_shared.release import (
     TAKES_RESIZE,
     TAKES_RESULTS,
     TAKES_RETRIES,
+    TAKES_WATCH_SERVICES,
 )
 from gpuslice_shared.spec.fields import InputModel
 
@@ -259,6 +260,7 @@ class HostApi:
             TAKES_RESIZE,
             TAKES_RETRIES,
             TAKES_RESULTS,
+            TAKES_WATCH_SERVICES,
         ]
         if self._notifier and self._notifier.reaches(caller.user):
             capabilities.append(NOTIFIES_CALLER)

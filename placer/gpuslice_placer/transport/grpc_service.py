@@ -62,11 +62,11 @@ def _raw_request(request: pb.Request) -> RawRequest:
     return RawRequest(partial(request_fields_of, request), request.ByteSize())
 
 
-async def _in_change(cursor: str, snapshot: Parts) -> Parts:
-    """Yield the parts of a `Change` that holds a snapshot. It has that field even if the fleet is empty."""
-    yield {"cursor": cursor, "snapshot": {}}
+async def _in_change(cursor: str, field: str, snapshot: Parts) -> Parts:
+    """Yield the parts of a `Change` that holds a snapshot in `field`. It has that field even if the fleet is empty."""
+    yield {"cursor": cursor, field: {}}
     async for part in snapshot:
-        yield {"snapshot": part}
+        yield {field: part}
 
 
 class PlacerService:
@@ -238,10 +238,12 @@ class PlacerService:
         return await encode(pb.Snapshot, await self._api.fleet.status(caller))
 
     async def Watch(self, message: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Change | bytes]:
+        authenticate = partial(self.authenticate, context)
+        field = "service_snapshot" if message.services else "snapshot"
         try:
-            async for change in self._api.fleet.watch(partial(self.authenticate, context), message.cursor):
-                if snapshot := change.get("snapshot"):
-                    yield await encode(pb.Change, _in_change(change["cursor"], snapshot))
+            async for change in self._api.fleet.watch(authenticate, message.cursor, services=message.services):
+                if snapshot := change.get(field):
+                    yield await encode(pb.Change, _in_change(change["cursor"], field, snapshot))
                 else:
                     yield pb.Change(**change)
         except Error as error:

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 
 from gpuslice import BadInput, Client, Denied
-from gpuslice._internal import report_replicas
+from gpuslice._internal import agent_sockets, report_replicas
+from gpuslice_launcher.replicas import port_locks
 from gpuslice_shared.base import procs
 from gpuslice_shared.base.yaml_files import read_mapping
 from testkit.cluster import GPUSLICE, Cluster
@@ -206,6 +207,51 @@ def routed(cluster, folder):
             yield f"http://127.0.0.1:{port}/health"
         finally:
             server.terminate()
+
+
+def test_one_runner_follows_all_of_a_users_services_and_shares_none(operator, cluster, tmp_path):
+    client, listed, log = cluster.client, tmp_path / "endpoints", tmp_path / "log"
+    one = {"scaling": {}, "drain": 0}
+    assert "name or --all" in cluster.cli("service", "run", "s", "--all", code=2).stderr
+    assert "name or --all" in cluster.cli("service", "run", code=2).stderr
+    named = operator.runner()
+    client.apply_service(operator.spec(**one))
+    client.apply_service(operator.spec(name="anns", replica={"user": "ann"}, **one))
+    operator.until(lambda service: service.ready)
+    (first,) = operator.engines()
+
+    with log.open("w") as output:
+        runner = cluster.spawn(*GPUSLICE, "service", "run", "--all", stdout=None, stderr=output)
+    cluster.spawn(*GPUSLICE, "service", "show", "new", "--endpoints", listed, "--follow")
+    until(lambda: "s: another `gpuslice service run s`" in log.read_text())
+    assert "--all` of yours" in cluster.cli("service", "run", "--all", code=3).stderr
+    client.apply_service(operator.spec(name="broken", command=["/no/such/program"], **one))
+    client.apply_service(operator.spec(name="new", **one))
+    until(lambda: listed.exists() and listed.read_text())
+    assert listed.read_text().split() == list(client.service("new").endpoints)
+    assert "--all` of yours" in cluster.cli("service", "run", "new", code=3).stderr
+    until(lambda: "its command exited" in log.read_text())
+    assert operator.engines()[0] == first and len(operator.engines()) == 2
+    client.delete_service("broken")
+
+    named.terminate()
+    assert named.wait(30) == 0
+    until(lambda: first not in (engines := operator.engines()) and len(engines) == 2)
+    before = operator.engines()
+    cluster.kill("placer")
+    operator.until(lambda service: service.ready)
+    assert operator.engines() == before
+    client.scale_service("new", replicas=0)
+    until(lambda: listed.read_text() == "")
+    client.delete_service("new")
+    until(lambda: operator.engines() == before[1:])
+    # Its lock is free again, for a runner of its own.
+    path = next(iter(agent_sockets(client).values()))
+    until(lambda: port_locks.try_lock(f"service-{client.service('s').user} new {path}")).close()
+
+    runner.terminate()
+    assert runner.wait(30) == 0 and not operator.engines()
+    assert "anns" not in log.read_text() and "Traceback" not in log.read_text()
 
 
 def test_the_count_recovers_when_a_process_or_a_host_is_killed(operator, cluster):
