@@ -555,8 +555,8 @@ class Flows:
 
         if (source is None) == (delete is None):
             raise BadInput("give either a spec or delete")
-        spec: Any = None if source is None else _service_file.read(source).fields()
-        return self._model("CheckService", pb.CheckServiceRequest(spec=spec, delete=delete))
+        call: dict[str, Any] = {"delete": delete} if source is None else {"spec": _service_file.read(source).fields()}
+        return self._model("CheckService", pb.CheckServiceRequest(**call))
 
     def service(self, name: str) -> Flow[_models.Service]:
         return self._model("GetService", pb.ServiceRef(name=name))
