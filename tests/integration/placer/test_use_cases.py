@@ -30,6 +30,11 @@ async def absent(call):
         await call
 
 
+async def first_revision(call):
+    with pytest.raises(Blocked, match="no earlier revision"):
+        await call
+
+
 async def unconfigured(call):
     with pytest.raises(Blocked, match="no entry under `notify`"):
         await call
@@ -118,6 +123,10 @@ CASES = [
     ("ListServices", EVERYONE, lambda api, who: whole(api.services.list_all(who))),
     ("ScaleService", WRITERS, lambda api, who: api.services.scale(who, "bobs", {"replicas": 2})),
     ("ScaleService", FOR_OTHERS, lambda api, who: api.services.scale(who, "anns", {"replicas": 2})),
+    ("RestartService", WRITERS, lambda api, who: api.services.restart(who, "bobs")),
+    ("RestartService", FOR_OTHERS, lambda api, who: api.services.restart(who, "anns")),
+    ("RollBackService", WRITERS, lambda api, who: first_revision(api.services.roll_back(who, "bobs"))),
+    ("RollBackService", ADMINS, lambda api, who: first_revision(api.services.roll_back(who, "anns"))),
     ("DeleteService", WRITERS, lambda api, who: api.services.delete(who, "bobs")),
     ("DeleteService", FOR_OTHERS, lambda api, who: api.services.delete(who, "anns")),
     ("AttendService", WRITERS, lambda api, who: api.services.attend(who, heartbeat("bob"))),
