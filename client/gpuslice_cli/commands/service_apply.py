@@ -82,7 +82,7 @@ def apply(
         unlisted = _unlisted(client, files) if prune else []
         changes = _check(client, files, unlisted)
         services = [] if dry_run else _apply_all(client, files, wait=wait)
-        failed = [each.name for each in services if _has_failed(each, waited=wait)]
+        failed = [each.name for each in services if has_failed(each, waited=wait)]
         if unlisted and not dry_run:
             deleted = [] if failed else _delete(client, unlisted, wait=wait)
             changes = [each for each in changes if each.action != "delete" or each.name in deleted]
@@ -100,9 +100,9 @@ def _apply_one(path: Path, *, wait: bool, as_json: bool) -> int:
     with Client() as client:
         current = client.apply_service(path)
         if wait:
-            current = _wait_for_rollout(client, current)
+            current = wait_for_rollout(client, current)
     print_service(current, as_json)
-    return REFUSED if _has_failed(current, waited=wait) else 0
+    return REFUSED if has_failed(current, waited=wait) else 0
 
 
 def _files_at(path: Path) -> list[Path]:
@@ -169,7 +169,7 @@ def _apply_all(client: Client, files: Sequence[_File], *, wait: bool) -> list[Se
             say(f"stopped at {file.path}; applied before it: {', '.join(each.name for each in services) or 'none'}")
             raise
     if wait:
-        return [_wait_for_rollout(client, client.service(each.name), f"{each.name}: ") for each in services]
+        return [wait_for_rollout(client, client.service(each.name), f"{each.name}: ") for each in services]
     return services
 
 
@@ -190,7 +190,7 @@ def _delete(client: Client, unlisted: Sequence[Service], *, wait: bool) -> list[
     return deleted
 
 
-def _wait_for_rollout(client: Client, current: Service, prefix: str = "") -> Service:
+def wait_for_rollout(client: Client, current: Service, prefix: str = "") -> Service:
     """Return the service once it has finished changing, or has a problem. Meanwhile, print what its replicas report."""
     last_message = None
     while current.state in ("short", "updating") and not current.problem:
@@ -203,7 +203,8 @@ def _wait_for_rollout(client: Client, current: Service, prefix: str = "") -> Ser
     return current
 
 
-def _has_failed(service: Service, *, waited: bool) -> bool:
+def has_failed(service: Service, *, waited: bool) -> bool:
+    """Return whether the rollout has halted, or was waited for and did not finish."""
     return service.state == "halted" or (waited and service.state not in ("ready", "idle"))
 
 

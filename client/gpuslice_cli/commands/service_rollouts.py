@@ -1,16 +1,13 @@
 """The commands `service restart` and `service rollback`."""
 
-import time
-
 import click
 
 from gpuslice._models import Service
 from gpuslice._sync import Client
 from gpuslice_cli import options
 from gpuslice_cli.app import REFUSED
+from gpuslice_cli.commands.service_apply import has_failed, wait_for_rollout
 from gpuslice_cli.render.services import print_service
-
-_POLL_INTERVAL_S = 0.2
 
 _wait_option = click.option("--wait", is_flag=True, help="Return once that is done; exit 3 if it fails or is stuck.")
 
@@ -37,9 +34,7 @@ def rollback(name: str, wait: bool, as_json: bool) -> int:
 
 def _report(client: Client, current: Service, *, wait: bool, as_json: bool) -> int:
     """Print the service, with `wait` once its rollout has ended or has a problem, and return the exit code."""
-    while wait and current.state in ("short", "updating") and not current.problem:
-        time.sleep(_POLL_INTERVAL_S)
-        current = client.service(current.name)
+    if wait:
+        current = wait_for_rollout(client, current)
     print_service(current, as_json)
-    has_failed = current.state == "halted" or (wait and current.state not in ("ready", "idle"))
-    return REFUSED if has_failed else 0
+    return REFUSED if has_failed(current, waited=wait) else 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ from testkit.cluster import GPUSLICE, Cluster
 from testkit.paths import REPOSITORY
 from testkit.waiting import until
 from tests.support.offline import node
+from tests.support.ssh import sshd
 
 HERE = Path(__file__).parent
 FLEET = {"hosts": [node(3, "a"), node(3, "b", cached_models=["org/m"])]}
@@ -187,6 +189,44 @@ def test_a_drain_a_broken_revision_a_rollout_and_a_restart_cause_no_dip(operator
         in cluster.cli("whatif", "--lose", "host=a").stdout
     )
     assert cluster.cli("service", "delete", "s").stdout == "s is deleted\n" and not operator.engines()
+
+
+@pytest.mark.ssh
+def test_a_restart_a_failure_and_a_rollback_with_logs_from_here_and_over_ssh(operator, cluster, tmp_path):
+    spec = operator.spec(drain=0, min_ready=0, scaling={})
+    spec["command"] = ["sh", "-c", 'echo loading; exec "$@"', "sh", *spec["command"]]
+    with (tmp_path / "journal").open("w") as journal:
+        cluster.spawn(*GPUSLICE, "service", "run", "s", stdout=journal, stderr=journal)
+    cluster.client.apply_service(spec)
+    operator.until(lambda service: service.ready)
+
+    # This client has no logs and no agent. A login over ssh has the runner's state folder.
+    config = {key: value for key, value in read_mapping(cluster.config).items() if key != "agents"}
+    (tmp_path / "client.yaml").write_text(json.dumps(config))
+    (tmp_path / "ssh").mkdir()
+    with sshd(tmp_path / "ssh") as ssh, (tmp_path / "followed").open("w") as followed:
+        remote = shlex.join(["env", f"XDG_STATE_HOME={cluster.env['XDG_STATE_HOME']}", *GPUSLICE])
+        laptop = ssh | {
+            "GPUSLICE_CONFIG": str(tmp_path / "client.yaml"),
+            "XDG_STATE_HOME": str(tmp_path),
+            "GPUSLICE_REMOTE": remote,
+        }
+        follower = cluster.spawn(*GPUSLICE, "service", "logs", "s", "-f", env=laptop, stdout=followed, stderr=None)
+        until(lambda: "s.1 | loading\n" in (tmp_path / "followed").read_text())
+        assert cluster.json("service", "restart", "s", "--wait")["revision"] == 2
+        until(lambda: "s.2 | loading\n" in (tmp_path / "followed").read_text())
+        follower.terminate()
+
+    cluster.client.apply_service(spec | {"command": ["sh", "-c", r"printf 'no \007weights\n' >&2; exit 7"]})
+    operator.until(lambda service: service.state == "halted")
+    assert "  no \\x07weights\n" in cluster.cli("service", "show", "s").stdout
+    printed = cluster.cli("service", "logs", "s").stdout
+    assert "s.2 | loading\n" in printed and printed.count("s.3 | no \aweights\n") >= 3
+    assert "no \aweights\n" in (tmp_path / "journal").read_text()
+    assert "loading\n" in cluster.cli("service", "logs", "s", "--replica", "s.1").stdout
+
+    service = cluster.json("service", "rollback", "s", "--wait")
+    assert (service["state"], service["revision"], service["failed_replica"]) == ("ready", 2, None)
 
 
 @contextmanager
