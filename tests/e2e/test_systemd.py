@@ -192,17 +192,18 @@ def test_a_unit_of_the_users_own_has_its_commands_output_to_the_last_line(system
     until(lambda: {str(number) for number in range(1, 3001)} <= logged(system, "own"))
 
 
-def test_the_service_unit_runs_a_replica_as_its_user_in_the_slots_scope(system):
+@pytest.mark.parametrize("unit", ["gpuslice-service@web", "gpuslice-services@ann"])
+def test_the_service_unit_runs_a_replica_as_its_user_in_the_slots_scope(system, unit):
     system.write("etc/systemd/system/gpuslice-service@web.service.d/override.conf", "[Service]\nUser=ann\n")
-    system.run("systemctl", "start", "gpuslice-service@web")
+    system.run("systemctl", "start", unit)
     serve = f"(id -un; cat /proc/self/cgroup) > /tmp/replica; echo up; exec {PYTHON} -m http.server {{port}}"
     spec = {"name": "web", "replica": {"user": "ann"}, "command": ["sh", "-c", serve], "ready_path": "/", "drain": 0}
     system.write("root/web.yaml", json.dumps(spec))
     assert "1 of 1 ready" in system.run(GPUSLICE, "service", "apply", "/root/web.yaml", "--wait")
     facts = system.run("cat", "/tmp/replica")
     assert facts.startswith("ann\n") and "/gpuslice.slice/" in facts
-    until(lambda: "up" in logged(system, "gpuslice-service@web"))
-    system.run("systemctl", "stop", "gpuslice-service@web")
+    until(lambda: "up" in logged(system, unit))
+    system.run("systemctl", "stop", unit)
     assert not json.loads(system.run(GPUSLICE, "service", "show", "web", "--json"))["endpoints"]
     system.run(GPUSLICE, "service", "delete", "web")
 
