@@ -19,5 +19,21 @@ TAKES_WATCH_SERVICES = "watch_services"  # A watch's `services`.
 TAKES_GROUPS = "groups"  # A new token's `groups`.
 TAKES_OVERVIEW_FILTERS = "overview_filters"  # An overview's `fits` and `idle`.
 
+# Every placer of this release lists these.
+CAPABILITIES = (
+    TAKES_AFTER,
+    TAKES_GRACE,
+    TAKES_GROUPS,
+    TAKES_OVERVIEW_FILTERS,
+    TAKES_HOST_OPTIONS,
+    TAKES_MAX_RUNNING,
+    TAKES_NOTIFY,
+    TAKES_REPORT_FILTERS,
+    TAKES_RESIZE,
+    TAKES_RETRIES,
+    TAKES_RESULTS,
+    TAKES_WATCH_SERVICES,
+)
+
 # This one follows from the placer's config: an entry for `requested` can reach the caller.
 NOTIFIES_CALLER = "notifies_caller"

@@ -21,22 +21,7 @@ from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.errors import BadInput, Blocked, Unavailable
 from gpuslice_shared.base.units import format_duration
 from gpuslice_shared.protocol.messages import Id, Pin
-from gpuslice_shared.release import (
-    NOTIFIES_CALLER,
-    RELEASE,
-    TAKES_AFTER,
-    TAKES_GRACE,
-    TAKES_GROUPS,
-    TAKES_HOST_OPTIONS,
-    TAKES_MAX_RUNNING,
-    TAKES_NOTIFY,
-    TAKES_OVERVIEW_FILTERS,
-    TAKES_REPORT_FILTERS,
-    TAKES_RESIZE,
-    TAKES_RESULTS,
-    TAKES_RETRIES,
-    TAKES_WATCH_SERVICES,
-)
+from gpuslice_shared.release import CAPABILITIES, NOTIFIES_CALLER, RELEASE
 from gpuslice_shared.spec.fields import InputModel
 
 RESET_TIMEOUT_S = 120.0
@@ -248,20 +233,7 @@ class HostApi:
         await writer.wait_stored_or_undone()
         facts = {"version": RELEASE, "cluster_id": writer.cluster_id, "term": writer.term, "time": time.time()}
         problems = [f"host {name} {words}" for name, words in self._link.version_problems.items()]
-        capabilities = [
-            TAKES_AFTER,
-            TAKES_GRACE,
-            TAKES_GROUPS,
-            TAKES_OVERVIEW_FILTERS,
-            TAKES_HOST_OPTIONS,
-            TAKES_MAX_RUNNING,
-            TAKES_NOTIFY,
-            TAKES_REPORT_FILTERS,
-            TAKES_RESIZE,
-            TAKES_RETRIES,
-            TAKES_RESULTS,
-            TAKES_WATCH_SERVICES,
-        ]
+        capabilities = list(CAPABILITIES)
         if self._notifier and self._notifier.reaches(caller.user):
             capabilities.append(NOTIFIES_CALLER)
         return facts | {"user": caller.user, "role": caller.role, "problems": problems, "capabilities": capabilities}
