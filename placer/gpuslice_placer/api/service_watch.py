@@ -1,14 +1,11 @@
 """The stream of durable changes to services, for the watchers that ask for it."""
 
 import asyncio
-import secrets
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 
+from gpuslice_placer.api.backlog import Backlog
 from gpuslice_placer.api.paging import Parts
-from gpuslice_placer.api.watch import MAX_BACKLOG
 from gpuslice_placer.engine.cluster.state import Changes, State
 from gpuslice_placer.engine.engine import Engine
 from gpuslice_placer.views.grants import View
@@ -20,7 +17,7 @@ _SERVICES_PER_READ = 8  # A snapshot reads so many at a time. Each read may have
 
 
 class ServiceStream:
-    """Numbers each durable change to a service or its replicas, and keeps the last `MAX_BACKLOG` for watchers.
+    """Keeps the latest durable changes to services and their replicas for watchers.
 
     The backlog holds only names. A view is made when a watcher first needs it, and is shared until the service changes
     again. So a commit costs no view, and a slow watcher gets only the latest state.
@@ -28,31 +25,24 @@ class ServiceStream:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._run_id = secrets.token_hex(4)  # Tells these cursors from those of any other stream or process.
-        self._backlog: deque[str] = deque(maxlen=MAX_BACKLOG)
-        self._count = 0  # Of all changes so far, including those that have left the backlog.
-        self._grown = asyncio.Event()  # Set, and replaced by a new event, when the backlog grows.
+        self._backlog: Backlog[str] = Backlog()
         self._reads: dict[str, asyncio.Task[list[View]]] = {}  # By name: the read since the service's last change.
         writer.listeners.append(self._on_changes)
 
     async def watch(self, cursor: str) -> AsyncIterator[View]:
         """Yield each change after `cursor`, for ever. Cursors and snapshots work as in `ChangeStream.watch`."""
-        run, _, count = cursor.partition(":")
-        seen = int(count) if run == self._run_id and count.isdecimal() else -1
+        backlog = self._backlog
+        seen = backlog.number_in(cursor)
         while True:
-            behind = self._count - seen
-            if seen < 0 or not 0 <= behind <= len(self._backlog):
+            if seen is None or (missed := await backlog.after(seen)) is None:
                 # The count is read first, so a change that comes while the snapshot is made is not missed.
-                seen = self._count
-                yield {"cursor": f"{self._run_id}:{seen}", "service_snapshot": self._snapshot()}
-            elif behind == 0:
-                await self._grown.wait()
+                seen = backlog.count
+                yield {"cursor": backlog.cursor(seen), "service_snapshot": self._snapshot()}
             else:
-                missed = list(islice(reversed(self._backlog), behind))[::-1]
                 last_change = {name: number for number, name in enumerate(missed, seen + 1)}
-                seen = self._count
+                seen += len(missed)
                 async for name in self._writer.pacer.paced(sorted(last_change, key=last_change.__getitem__)):
-                    yield {"cursor": f"{self._run_id}:{last_change[name]}", **await self._change_of(name)}
+                    yield {"cursor": backlog.cursor(last_change[name]), **await self._change_of(name)}
 
     async def _snapshot(self) -> Parts:
         """Yield every service, by name, as parts of the message `ServiceList`."""
@@ -88,9 +78,6 @@ class ServiceStream:
             for name in names:
                 self._reads.pop(name, None)
             self._backlog.extend(names)
-            self._count += len(names)
-            self._grown.set()
-            self._grown = asyncio.Event()
 
         return announce
 

@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import secrets
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager
-from itertools import islice
 
+from gpuslice_placer.api.backlog import Backlog
 from gpuslice_placer.api.live import LiveReader
 from gpuslice_placer.engine.cluster.state import Changes
 from gpuslice_placer.engine.model.records import Grant
@@ -16,19 +14,15 @@ from gpuslice_placer.writer.writer import Writer
 from gpuslice_shared.base.units import counted, format_size
 
 log = logging.getLogger(__name__)
-MAX_BACKLOG = 10_000
 
 
 class ChangeStream:
-    """Numbers each durable change to a grant or a host, and keeps the last `MAX_BACKLOG` of them for watchers."""
+    """Keeps the latest durable changes to grants and hosts for watchers."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._live = LiveReader(writer)
-        self._run_id = secrets.token_hex(4)  # Tells the cursors of this process from those of an earlier one.
-        self._backlog: deque[Grant | View] = deque(maxlen=MAX_BACKLOG)
-        self._count = 0  # Of all changes so far, including those that have left the backlog.
-        self._grown = asyncio.Event()  # Set, and replaced by a new event, after each commit.
+        self._backlog: Backlog[Grant | View] = Backlog()
         self._subscribers: dict[str, list[asyncio.Queue[Grant]]] = {}  # By grant id.
         writer.listeners.append(self._on_changes)
 
@@ -49,24 +43,21 @@ class ChangeStream:
     async def watch(self, cursor: str) -> AsyncIterator[View]:
         """Yield each change after `cursor`, for ever, with the cursor from which a watcher can resume.
 
-        A cursor has the form `RUN:COUNT`. A watcher gets a snapshot instead whenever its cursor is empty, comes from
-        another process, or has fallen out of the backlog. The snapshot is given as `Parts`.
+        A watcher gets a snapshot instead whenever its cursor is empty, comes from another process, or has fallen out
+        of the backlog. The snapshot is given as `Parts`.
         """
-        run, _, count = cursor.partition(":")
-        seen = int(count) if run == self._run_id and count.isdecimal() else -1
+        backlog = self._backlog
+        seen = backlog.number_in(cursor)
         while True:
-            behind = self._count - seen
-            if seen < 0 or not 0 <= behind <= len(self._backlog):
+            if seen is None or (missed := await backlog.after(seen)) is None:
                 # The count is read first, so a change that comes while the snapshot is made is not missed.
-                seen = self._count
-                yield {"cursor": f"{self._run_id}:{seen}", "snapshot": self._live.snapshot()}
-            elif behind == 0:
-                await self._grown.wait()
+                seen = backlog.count
+                yield {"cursor": backlog.cursor(seen), "snapshot": self._live.snapshot()}
             else:
-                for item in list(islice(reversed(self._backlog), behind))[::-1]:
+                for item in missed:
                     seen += 1
                     change = {"grant": grant_view(self._writer.engine.state, item)} if isinstance(item, Grant) else item
-                    yield {"cursor": f"{self._run_id}:{seen}", **change}
+                    yield {"cursor": backlog.cursor(seen), **change}
 
     def _on_changes(self, changes: Changes) -> Callable[[], None]:
         """Return a function that publishes a commit's changes. Hosts are mutable, so their views are taken now."""
@@ -78,14 +69,11 @@ class ChangeStream:
 
         def announce() -> None:
             _log_changes(changes, views)
-            self._backlog.extend(views)
-            for _, grant in changes.grants.values():
-                self._backlog.append(grant)
+            grants = [grant for _, grant in changes.grants.values()]
+            for grant in grants:
                 for queue in self._subscribers.get(grant.id, ()):
                     queue.put_nowait(grant)
-            self._count += len(views) + len(changes.grants)
-            self._grown.set()
-            self._grown = asyncio.Event()
+            self._backlog.extend([*views, *grants])
 
         return announce
 

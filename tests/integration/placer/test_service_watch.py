@@ -34,7 +34,7 @@ async def test_each_watcher_gets_only_the_kind_that_it_asked_for(tmp_path):
 
 
 async def test_a_resumed_watcher_gets_the_latest_state_of_what_it_missed(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuslice_placer.api.service_watch.MAX_BACKLOG", 4)
+    monkeypatch.setattr("gpuslice_placer.api.backlog.MAX_BACKLOG", 4)
     async with placer(tmp_path) as api:
         start = (await anext(watch(api)))["cursor"]
         for name, replicas in ("anns", 2), ("bobs", 2), ("anns", 3):

@@ -73,7 +73,7 @@ async def test_a_failed_commit_is_undone_and_nobody_hears_of_it(location):
 
 
 async def test_a_watcher_that_falls_too_far_behind_gets_a_new_snapshot(location, monkeypatch):
-    monkeypatch.setattr("gpuslice_placer.api.watch.MAX_BACKLOG", 2)
+    monkeypatch.setattr("gpuslice_placer.api.backlog.MAX_BACKLOG", 2)
     async with opened(location) as writer:
         changes = ChangeStream(writer).watch("")
         await anext(changes)
