@@ -13,6 +13,7 @@ from testkit.waiting import until
 
 pytestmark = pytest.mark.gpu
 HOLD = Path(__file__).parents[1] / "support" / "cuda_hold.py"
+TRAINING = HOLD.with_name("torch_training.py")
 
 
 def smi(*fields):
@@ -101,11 +102,15 @@ def test_a_cuda_process_that_passes_its_grant_is_stopped_while_its_neighbour_fin
     assert (neighbour.communicate("finish\n")[0], neighbour.returncode) == ("intact\n", 0)
 
 
-def test_a_suspended_process_frees_its_memory_and_comes_back_intact(real):
-    (host,) = real.client.status().hosts
+@pytest.fixture(scope="module")
+def suspension(running):
+    (host,) = running.client.status().hosts
     if not Feature.SUSPENSION.offered_by(host.driver_version) or host.gpus[0].unified_memory:
         pytest.skip("needs driver 570, and a GPU with memory of its own")
-    real.cli("selftest", "--kind", "suspend")
+    running.cli("selftest", "--kind", "suspend")
+
+
+def test_a_suspended_process_frees_its_memory_and_comes_back_intact(real, suspension):
     flags = "--name", "paused", "--no-wait", "--memory", "3GiB", "--suspendable"
     run = real.spawn(*GPUSLICE, "run", *flags, "--", sys.executable, HOLD, "1024", stdin=subprocess.PIPE)
     assert run.stdout.readline(), run.stderr.read()
@@ -119,6 +124,30 @@ def test_a_suspended_process_frees_its_memory_and_comes_back_intact(real):
     until(lambda: real.client.get("paused").state == "suspended" and used_mib() <= before - 1024)
     real.cli("resume", "paused")
     assert (run.communicate("finish\n", timeout=60)[0], run.returncode) == ("intact\n", 0)
+
+
+def test_training_that_is_suspended_for_urgent_work_ends_with_the_same_weights(real, suspension):
+    if not find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    undisturbed = real.cli("run", "--memory", "4GiB", "--", sys.executable, TRAINING).stdout.split()[-1]
+    flags = "--name", "training", "--memory", "4GiB", "--suspendable"
+    training = real.spawn(*GPUSLICE, "run", *flags, "--", sys.executable, TRAINING)
+    assert training.stdout.readline() == "training\n", training.stderr.read()
+    all_gpus = len(real.client.status().hosts[0].gpus)
+    real.client.acquire(name="urgent", gpus=all_gpus, priority=90, wait=True)
+    assert real.client.get("training").state == "suspended"
+    assert not any(gpu.processes for gpu in real.client.status().hosts[0].gpus)
+    real.client.release("urgent")
+    assert (training.communicate(timeout=60)[0].strip(), training.returncode) == (undisturbed, 0)
+
+
+def test_a_suspended_process_can_be_released(real, suspension):
+    flags = "--name", "dropped", "--no-wait", "--memory", "3GiB", "--suspendable"
+    run = real.spawn(*GPUSLICE, "run", *flags, "--", sys.executable, HOLD, "1024", stdin=subprocess.PIPE)
+    assert run.stdout.readline(), run.stderr.read()
+    real.cli("suspend", "dropped")
+    assert real.client.release("dropped").state == "released"
+    assert run.wait(30) == 143
 
 
 GREEDY = """
@@ -146,6 +175,19 @@ def test_unmodified_pytorch_keeps_to_its_grant_while_its_neighbour_finishes(real
     else:
         assert 2560 <= int(said.removeprefix("out of memory at")) <= 4096
     assert (neighbour.communicate("finish\n")[0], neighbour.returncode) == ("intact\n", 0)
+
+
+def test_unmodified_jax_takes_its_budget_and_no_more(real):
+    if not find_spec("jax"):
+        pytest.skip("needs JAX")
+    script = "import jax.numpy as n; a = n.ones((4096, 4096)); print(int((a @ a)[0, 0]), flush=True); input()"
+    flags = "--name", "jax", "--no-wait", "--memory", "6GiB"
+    run = real.spawn(*GPUSLICE, "run", *flags, "--", sys.executable, "-c", script, stdin=subprocess.PIPE)
+    assert run.stdout.readline() == "4096\n", run.stderr.read()
+    (device,) = real.client.get("jax").slots[0].devices
+    assert 5 * 1024 <= int(smi("memory.used")[device.gpu][0]) <= 6 * 1024
+    run.communicate("finish\n")
+    assert run.returncode == 0
 
 
 # Last, because a GPU rests for a while if an MPS server fails on it.
