@@ -46,6 +46,8 @@ class SuspendedReplicas:
         self._popularity = popularity
         self._in_line_since: dict[str, float] = {}  # By grant id.
         self._resuming_since: dict[str, float] = {}
+        # This is done once for each shortage, or whatever keeps a suspended replica off its GPU would stop every start.
+        self._has_called_off_a_start = False
 
     def sort_out(self, service: Service, staying: list[ReplicaStatus]) -> Sorted:
         """Have as many suspended replicas in line as the count lacks, and take the others out of it."""
@@ -70,15 +72,21 @@ class SuspendedReplicas:
         suspended = [status for status in staying if status.grant.phase in ("suspending", "suspended")]
         if not suspended:
             self._in_line_since = {}
+            self._has_called_off_a_start = False
             return Sorted(staying, [])
         others = [status for status in staying if status.grant.phase not in ("suspending", "suspended")]
         if unfit := [_retirement(status, why) for status in suspended if (why := _why_unfit(service, status))]:
             return Sorted(others, unfit)
 
         healthy = [status.grant for status in others if not status.cause and not is_canary(service, status)]
+        if not self._has_called_off_a_start and (needless := _needless_start(service, others, suspended)):
+            self._has_called_off_a_start = True
+            return Sorted(others, [Retirement(needless, "A suspended replica resumes on its GPU instead.")])
         unplaced = [grant for grant in healthy if grant.state == "pending" and not grant.promised]
         lacking = service.wanted - len(healthy) + len(unplaced)
         chosen = self._choose(suspended, lacking, has_no_other_room=any(grant.reason for grant in unplaced))
+        if lacking <= 0 and all(grant.state != "pending" for grant in healthy):
+            self._has_called_off_a_start = False
         unused = [status for status in reversed(suspended) if status.grant.id not in chosen]
         unused.sort(key=lambda status: -_since(status.grant))
         if why := why_none_is_kept(service):
@@ -183,6 +191,22 @@ def why_none_is_kept(service: Service) -> str | None:
     if service.fixed is not None:
         return "the count was set by hand"
     return None if service.routed else "no gateway routes to its service"
+
+
+def _needless_start(
+    service: Service, others: list[ReplicaStatus], suspended: list[ReplicaStatus]
+) -> ReplicaStatus | None:
+    """Return a new replica that is nominated for the very GPU on which an unused suspended one could resume.
+
+    That happens if the GPU's work falls idle between this service's turn and the scheduler's.
+    """
+    unused = [status.grant for status in suspended if status.grant.phase == "suspended" and status.grant.idle]
+    gpus = {grant.slots[0].own_devices[0].gpu for grant in unused}
+    for status in others:
+        nominated = status.grant.promised if status.grant.state == "pending" else ()
+        if not is_canary(service, status) and any(_is_on(slot, gpu) for slot in nominated for gpu in gpus):
+            return status
+    return None
 
 
 def _why_unfit(service: Service, status: ReplicaStatus) -> str | None:

@@ -113,6 +113,21 @@ def test_two_services_take_turns_on_one_gpu_within_a_budget_of_one_copy(restart)
         bench.until(bench.engine.now + 130)
 
 
+@pytest.mark.parametrize(("woken", "other"), ["st", "ts"])
+def test_a_replica_resumes_if_the_work_on_its_gpu_falls_idle_at_the_moment_of_the_request(woken, other):
+    bench = RoutedBench(gpus=1)
+    make_idle(bench, woken)
+    make_idle(bench, other)
+    bench.report(name=other, requests=1, on={1: 1})
+    bench.report(name=other, on={1: 0})
+    bench.until(bench.engine.now + 5)
+    assert bench.states(name=other) == {1: "busy"}
+    bench.engine.advance(bench.engine.now + 2)
+    bench.report(name=woken, requests=1, waiting=1)
+    let_go(bench)
+    assert (bench.states(name=woken), bench.states(name=other)) == ({1: "busy"}, {1: "suspended"})
+
+
 def test_a_new_replica_starts_elsewhere_while_the_suspended_ones_gpu_is_busy():
     bench = RoutedBench(gpus=2)
     submit(bench, "first")
