@@ -20,3 +20,5 @@ def test_an_idle_notebook_gives_way_and_comes_back_as_the_same_process(tmp_path)
         client.release(job.id)
         until(lambda: client.get("book").state == "active")
         assert [each.proc for each in cluster.sim("node").read().processes] == [each.proc for each in before]
+        client.release("book")
+        assert run.wait(30) == 143

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 
+from gpuslice_sim.state import running
 from testkit.chat_load import chat, paced_service
 from testkit.cluster import BURN, GPUSLICE, Cluster
 from testkit.waiting import until
@@ -26,7 +27,7 @@ def test_a_request_resumes_the_same_processes_and_suspends_the_other_model(tmp_p
             return [(each.name, each.state) for each in client.service(name).replicas]
 
         def pids_on_gpu():
-            return [process.proc[0] for process in cluster.sim("a").read().processes]
+            return [process.proc[0] for process in running(cluster.sim("a").read())]
 
         for name in ("first", "second"):
             client.apply_service(suspending_service(name))
@@ -47,3 +48,7 @@ def test_a_request_resumes_the_same_processes_and_suspends_the_other_model(tmp_p
         os.kill(second_answer["pid"], signal.SIGKILL)
         until(lambda: states("second") == [])
         assert pids_on_gpu() == first_pids
+
+        for name in ("first", "second"):
+            client.delete_service(name)
+        until(lambda: not pids_on_gpu())

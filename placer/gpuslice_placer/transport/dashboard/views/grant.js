@@ -39,7 +39,7 @@ function factsOf({ explanation: { grant }, sweep, at }) {
     ["Priority", [grant.priority, ...traits].join(", ")],
     ["Place in line", grant.placeInLine],
     ["Submitted", timeOf(grant.createdAt)],
-    ["Expected start", timeOf(grant.expectedStart)],
+    [grant.state === "suspended" ? "Expected resume" : "Expected start", timeOf(grant.expectedStart)],
     ["Started", timeOf(startedAt)],
     ["Ended", timeOf(endedAt)],
     [endedAt ? "Ran" : "Has run", startedAt && (endedAt || hasClock) && duration(ranSeconds)],
