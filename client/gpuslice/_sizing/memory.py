@@ -97,7 +97,9 @@ class Model:
         split = Split(tensor, pipeline, expert_parallel)
         stages = [self._stage(split, stage) for stage in range(pipeline)]
         weights, kv, kv_reserve = (ceil(amount / MIB) for amount in max(stages, key=sum))
-        workspace = overheads.workspace_mib(self.text, tensor) if options.workspace is None else options.workspace
+        workspace = options.workspace
+        if workspace is None:
+            workspace = overheads.workspace_mib(self.text, tensor, options.batch_tokens)
         subtotal = weights + kv + kv_reserve + workspace + options.graphs
         percent = margin_percent(options.margin)
         margin = parse_size(options.margin) if percent is None else ceil(subtotal * percent / 100)
@@ -138,7 +140,7 @@ class Model:
         if self._cache and options.kv is None:
             yield from self._cache.warnings(options)
         if options.workspace is None and not layer_types.is_encoder(self.text):
-            excess = overheads.sampling_excess_mib(self.text, tensor)
+            excess = overheads.sampling_excess_mib(self.text, tensor, options.batch_tokens)
             if excess > margin + _ROUGHNESS_MIB:
                 yield (
                     f"Its vocabulary is large, so sampling for 1,024 requests at once takes about {excess:,} MiB more "

@@ -10,7 +10,9 @@ from gpuslice._sizing.split import Split
 from gpuslice_shared.base.slot_env import CONTEXT_MIB
 from gpuslice_shared.base.units import MIB
 
-_ACTIVATION_BYTES = 8192 * 2  # An estimate: one value for each of 8,192 tokens in a pass, at 16 bits.
+# The estimate of the activations was compared with published figures at this pass, so a smaller one does not lower it.
+_LEAST_BATCH_TOKENS = 8192
+_ACTIVATION_BYTES = 2
 _COLLECTIVES_MIB = 2048  # The buffers of NCCL and of the engine's own all-reduce, on each tensor-parallel rank.
 # vLLM samples for 1,024 requests at once on a large GPU. Published peaks come to 16 bytes for each of their logits.
 _SAMPLING_BYTES = 1024 * 16
@@ -22,22 +24,23 @@ _WIDTH_TILE = 128
 _MXFP4_BYTES = 4.25 / 8
 
 
-def workspace_mib(text: Config, tensor: int) -> int:
+def workspace_mib(text: Config, tensor: int, batch_tokens: int) -> int:
     """Return the MiB on one GPU for the CUDA context, the activations, the ranks' buffers and large rotary tables."""
-    activations = _activations_mib(text, tensor)
+    activations = _activations_mib(text, tensor, batch_tokens)
     collectives = _COLLECTIVES_MIB if tensor > 1 else 0
     return CONTEXT_MIB + activations + collectives + max(0, rotary_mib(text) - _USUAL_ROTARY_MIB)
 
 
-def sampling_excess_mib(text: Config, tensor: int) -> int:
+def sampling_excess_mib(text: Config, tensor: int, batch_tokens: int) -> int:
     """Return the MiB by which sampling for a full batch exceeds the activations, whose memory it reuses."""
     sampling = ceil(_SAMPLING_BYTES * text.positive("vocab_size") / MIB)
-    return max(0, sampling - _activations_mib(text, tensor))
+    return max(0, sampling - _activations_mib(text, tensor, batch_tokens))
 
 
-def _activations_mib(text: Config, tensor: int) -> int:
+def _activations_mib(text: Config, tensor: int, batch_tokens: int) -> int:
     # A rank holds four copies of the hidden state, and its part of three of the MLP's, which is four times as wide.
-    return ceil(_ACTIVATION_BYTES * text.positive("hidden_size") * (4 + 12 / tensor) / MIB) or CONTEXT_MIB
+    values = max(batch_tokens, _LEAST_BATCH_TOKENS) * text.positive("hidden_size") * (4 + 12 / tensor)
+    return ceil(_ACTIVATION_BYTES * values / MIB) or CONTEXT_MIB
 
 
 def rotary_mib(text: Config) -> int:

@@ -46,6 +46,11 @@ def test_a_given_size_is_not_padded_and_whole_experts_are_padded_less(model):
     assert large.memory(4, expert_parallel=True).weights_mib < large.memory(4).weights_mib
 
 
+@pytest.mark.parametrize(("tokens", "mib"), [(2048, 2048), (8192, 2048), (32_768, 5120)])
+def test_a_larger_pass_needs_a_larger_workspace(model, tokens, mib):
+    assert model("Llama-3.1-8B", batch_tokens=tokens).memory().workspace_mib == mib
+
+
 def test_ranks_have_room_for_their_buffers(model):
     assert model("Llama-3.1-8B").memory(2).workspace_mib / 1024 > 2.07 + 1.5
 
@@ -62,4 +67,4 @@ def test_ranks_have_room_for_their_buffers(model):
 def test_rotary_tables(keys, mib):
     text = Config({"head_dim": 128} | keys)
     assert overheads.rotary_mib(text) == mib
-    assert overheads.workspace_mib(text, 1) == 2048 + max(0, mib - 128)
+    assert overheads.workspace_mib(text, 1, 8192) == 2048 + max(0, mib - 128)
