@@ -2,10 +2,22 @@
 
 import asyncio
 import contextvars
+from itertools import count
 
 from testkit.virtual_time import VirtualTimeLoop
 
 CURRENT = contextvars.ContextVar("daemon")
+
+
+class NumberedTask(asyncio.Task):
+    """A task that hashes by its number. A set of plain tasks is ordered by their addresses, which no seed repeats."""
+
+    def __init__(self, loop, coroutine, **options):
+        self._number = next(loop.task_numbers)
+        super().__init__(coroutine, loop=loop, **options)
+
+    def __hash__(self):
+        return self._number
 
 
 class VirtualLoop(VirtualTimeLoop):
@@ -13,6 +25,8 @@ class VirtualLoop(VirtualTimeLoop):
 
     def __init__(self):
         super().__init__(start=1000.0)
+        self.task_numbers = count()
+        self.set_task_factory(NumberedTask)
 
     def run_in_executor(self, executor, function, *args):
         async def slowly():

@@ -42,6 +42,10 @@ def test_nothing_is_overbooked_lost_or_destroyed_and_all_converges(first):
     assert seen["grant"] > 5 * BATCH
 
 
+def test_a_seed_repeats_its_scenario():
+    assert [world.run(seed) for seed in range(6)] == [world.run(seed) for seed in range(6)]
+
+
 def fail_with_the_commit(writer, event, failure):
     raise failure
 
