@@ -32,6 +32,8 @@ def choose(fleet: BookableFleet, available: Set[BookedGpu], count: int, preferen
         spare = sorted(available - usable, key=lambda gpu: (gpu not in preferences.held, gpu))
         return tuple(sorted([*usable, *spare[: count - len(usable)]]))
     kept = sorted(usable & preferences.in_use)[:count]
+    if len(kept) == count:
+        return tuple(kept)
     pool = usable - set(kept)
     if len(free := pool - preferences.busy) >= count - len(kept):
         pool = free

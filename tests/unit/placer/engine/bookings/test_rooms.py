@@ -345,6 +345,15 @@ def test_the_owners_running_work_keeps_its_gpus_when_others_are_replaced():
     assert sizes(bench, "paper") == {"a": 1, "b": 1}
 
 
+def test_a_later_occurrence_moves_while_the_owner_fills_the_room_and_all_other_gpus_are_busy():
+    bench = Bench(node(1, "a"), node(1, "b"))
+    bench.acquire("open", user="bob", hosts=["b"])
+    book(bench, "course", "now", gpus=1, every="day")
+    bench.acquire("mine", time_limit="30m")
+    book(bench, "psu", "1d", maintenance=True, hosts="a")
+    assert [sizes(bench, "course", at) for at in (0, DAY)] == [{"a": 1}, {"b": 1}]
+
+
 def restarted(bench):
     engine = Engine("1", bench.engine.now)
     stored = [BOOKING.validate_json(BOOKING.dump_json(booking)) for booking in bench.state.bookings.values()]
