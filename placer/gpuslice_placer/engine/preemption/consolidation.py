@@ -33,19 +33,18 @@ def place_all(
 ) -> list[GangAssignment] | None:
     """Return a placement for every grant, within its limits, or None. Nothing stays allocated.
 
-    The grants are placed one by one, the largest first. With `jointly`, if that fails for a few grants, an exact search
-    over all of them follows.
+    The grants are placed one by one, the largest first. If that fails, those that bookings restrict most go first,
+    since a borrower may have taken the only room that is open to them. With `jointly`, if that too fails for a few
+    grants, an exact search over all of them follows.
     """
     if not _has_enough_in_total(accounts, entries):
         return None
-    plans: dict[GrantAccount, GangAssignment] = {}
-    with QuotaTransaction(accounts) as transaction:
-        for entry in sorted(entries, key=lambda entry: -accounts.min_charge(entry)[0]):
-            plan = place_within_limits(accounts, solver, entry, Budget(_PLACEMENT_BUDGET), soon=True)
-            if not isinstance(plan, list) or (share_a_gpu(plan) and _runs_on_own_gpus(entry)):
-                break
-            transaction.start_grant(entry, plan)
-            plans[entry] = plan
+    largest_first = sorted(entries, key=lambda entry: -accounts.min_charge(entry)[0])
+    plans = _place_in_order(accounts, solver, largest_first)
+    if 0 < len(plans) < len(entries) and accounts.booked:
+        restricted_first = sorted(largest_first, key=lambda entry: -len(accounts.booked.closed_to(entry.grant)))
+        if restricted_first != largest_first:
+            plans = _place_in_order(accounts, solver, restricted_first)
     if len(plans) == len(entries):
         return [plans[entry] for entry in entries]
     # If even the first grant found no room, a joint search would find none for it either.
@@ -54,6 +53,21 @@ def place_all(
     if jointly and plans and len(entries) <= _MAX_JOINT_GRANTS and not resumes:
         return _place_jointly(accounts, solver, entries)
     return None
+
+
+def _place_in_order(
+    accounts: Accounts, solver: PlacementSolver, entries: list[GrantAccount]
+) -> dict[GrantAccount, GangAssignment]:
+    """Return the placements of the grants before the first that finds no room."""
+    plans = {}
+    with QuotaTransaction(accounts) as transaction:
+        for entry in entries:
+            plan = place_within_limits(accounts, solver, entry, Budget(_PLACEMENT_BUDGET), soon=True)
+            if not isinstance(plan, list) or (share_a_gpu(plan) and _runs_on_own_gpus(entry)):
+                break
+            transaction.start_grant(entry, plan)
+            plans[entry] = plan
+    return plans
 
 
 def _has_enough_in_total(accounts: Accounts, entries: list[GrantAccount]) -> bool:

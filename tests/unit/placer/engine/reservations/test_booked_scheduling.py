@@ -12,7 +12,7 @@ from gpuslice_placer.engine.model.booked_room import BookedGpu, Room
 from gpuslice_placer.engine.model.booking import Booking
 from gpuslice_shared.base.errors import Blocked
 from gpuslice_shared.spec.request import Request, Update
-from tests.support.offline import SOFT, Bench, node, outcome
+from tests.support.offline import SOFT, Bench, node, outcome, places
 from tests.support.seeds import seed_count
 from tests.support.serving import Stage, hosts_of
 from tests.support.shadow import Shadowed
@@ -327,3 +327,12 @@ def test_under_random_work_booked_gpus_hold_only_owners_and_borrowers(seed):
                         window.booking.maintenance and window.starts_at <= now
                     )
                     assert is_welcome or can_leave or leaves_at <= window.starts_at
+
+
+@pytest.mark.parametrize("size", [{}, {"memory": "4GiB"}])
+def test_a_borrower_moves_into_booked_room_to_free_the_only_gpu_that_a_waiter_may_use(size):
+    bench = Bench(node(1, "a"), node(1, "b"))
+    assert places(bench.acquire("soft", **BOB, **SOFT)) == [("a", 0)]
+    book(bench.state, start=0, host="b")
+    bench.acquire("firm", wait=True, **BOB, **size)
+    assert (places(bench["firm"]), places(bench["soft"])) == ([("a", 0)], [("b", 0)])
