@@ -23,12 +23,13 @@ from tests.support.seeds import seed_count
 SEEDS = range(seed_count(6))
 LEAD = 3000
 HORIZON = 20 * 3600  # Beyond this, the repeats below make no new pattern.
+LENGTHS = [300, 1500, 3600]
 QUOTA = 3
 QUEUES = {name: {"quota": QUOTA, "max_booking": 3} for name in "abcd"}
 
 
 def any_booking(chance, names):
-    fields = {"start": f"{chance.choice([1, 200, 600, 2000, 5000])}s", "length": f"{chance.choice([300, 1500, 3600])}s"}
+    fields = {"start": f"{chance.choice([1, 200, 600, 2000, 5000])}s", "length": f"{chance.choice(LENGTHS)}s"}
     if chance.random() < 0.35:
         fields |= {"every": chance.choice(["1h", "2h", "3h"])} | chance.choice([{}, {"until": "7h"}])
     if chance.random() < 0.25:
@@ -54,7 +55,14 @@ class Lab:
         act = self.chance.choice([self.ask] * 5 + [self.confirm, self.book, self.wait] * 3 + [self.end, self.fail] * 2)
         self.engine.take_changes()
         act()
+        self.reconcile()
+
+    def reconcile(self):
+        """Run the engine and check it. A failure that hits many bookings is mended in several events at one time."""
         self.engine.reconcile()
+        while self.engine.booking_reconciler.wake_at <= self.engine.now:
+            self.check(self.engine.take_changes(), is_mended=False)
+            self.engine.reconcile()
         self.check(self.engine.take_changes())
 
     def ask(self):
@@ -84,8 +92,7 @@ class Lab:
         until = self.engine.now + self.chance.choice([1, 60, 300, 900])
         for due in self.bench.fleet.due_times(until):
             self.engine.advance(due)
-            self.engine.reconcile()
-            self.check(self.engine.take_changes())
+            self.reconcile()
 
     def end(self):
         if self.state.bookings and self.chance.random() < 0.3:
@@ -106,8 +113,8 @@ class Lab:
         else:
             self.bench.report(name, {0: {"problem": "x"}} if kind == 4 else {}, self.inventories[name])
 
-    def windows(self):
-        return rules.windows(self.state.bookings.values(), self.engine.now, self.engine.now + HORIZON)
+    def windows(self, horizon=HORIZON):
+        return rules.windows(self.state.bookings.values(), self.engine.now, self.engine.now + horizon)
 
     def matching(self, booking):
         named = [host for host in self.state.hosts.values() if host.name in (booking.hosts or self.state.hosts)]
@@ -117,10 +124,11 @@ class Lab:
         up = [host for host in self.state.hosts.values() if host.up and not host.record.cordoned]
         return {(host.name, gpu.uuid) for host in up for gpu in host.gpus if not gpu.problem}
 
-    def check(self, changes):
+    def check(self, changes, is_mended=True):
         found, grants = self.windows(), list(self.state.grants.values())
         rules.check_rooms_are_apart(found)
-        self.check_rooms(found)
+        if is_mended:
+            self.check_rooms(found)
         self.check_messages(changes)
         oracle = Oracle(*self.specs)
         assert oracle.legal(oracle.bookings(grants, self.requests))
@@ -139,6 +147,8 @@ class Lab:
     def check_rooms(self, found):
         """Each room is what was booked, or else the booking says so, and no GPU that would do is to be had."""
         in_service, lacking = self.in_service(), set()
+        # An occurrence that begins before the horizon may lack what is held by one that begins after it.
+        holders = self.windows(HORIZON + max(LENGTHS))
         for booking, occurrence, gpus in found:
             matching = self.matching(booking)
             wanted = booking.gpus or len(matching)
@@ -146,7 +156,7 @@ class Lab:
             assert len(gpus) <= wanted
             usable = matching if booking.maintenance else matching & in_service
             if len(gpus & usable) < wanted:
-                taken = [theirs for _, other, theirs in found if rules.at_once(occurrence, other)]
+                taken = [theirs for _, other, theirs in holders if rules.at_once(occurrence, other)]
                 assert usable <= set().union(*taken), f"{booking.name} lacks a GPU that nobody holds"
                 lacking.add(booking.name)
             if not booking.gpus and set(booking.hosts) - self.state.hosts.keys():
@@ -244,8 +254,7 @@ def test_a_restart_changes_no_room(seed):
         old = lab.engine
         old.advance(old.now + 60)  # The live engine has then reviewed its rooms too.
         old.state.version += 1
-        old.reconcile()
-        lab.check(old.take_changes())
+        lab.reconcile()
         new, state = Engine("1", old.now, config=old.config), old.state
         records = {name: host.record for name, host in state.hosts.items()}
         recovery.load(new, records, list(state.grants.values()), bookings=list(state.bookings.values()))
