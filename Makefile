@@ -65,7 +65,7 @@ gpu-check:
 wheels: | $(BIN)/python
 	rm -rf .wheels
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | \
-		$(BIN)/pip download -q -d .wheels -c constraints.txt -r /dev/stdin hypothesis pytest pytest-asyncio pytest-timeout \
+		$(BIN)/pip download -q -d .wheels -c constraints.txt -r /dev/stdin hypothesis psutil pytest pytest-asyncio pytest-timeout \
 		--only-binary=:all: --python-version $(WHEELS_PYTHON) \
 		$(foreach tag,manylinux2014 $(addprefix manylinux_2_,17 24 26 27 28),--platform $(tag)_$(WHEELS_ARCH))
 

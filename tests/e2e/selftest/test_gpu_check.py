@@ -21,6 +21,17 @@ from tests.support.nvml_experiments import experiments
 install(SimHost(pathlib.Path(sys.argv[1])))
 print(json.dumps(experiments()))
 """
+CUDA_EXPERIMENTS = """
+import json, pathlib, sys
+from gpuslice_sim.driver.install import install
+from gpuslice_sim.host import SimHost
+from gpuslice_sim.libcuda.library import Library
+from tests.support import cuda_experiments as each
+folder = pathlib.Path(sys.argv[1])
+install(SimHost(folder))
+each.nv.nvmlInit()
+print(json.dumps([run(lambda: Library(SimHost(folder))) for run in (each.memory, each.transitions, each.copies)]))
+"""
 
 
 @pytest.mark.parametrize("driver", [470, 580])
@@ -42,6 +53,16 @@ def test_the_experiments_record_answers_and_errors_and_change_nothing(tmp_path, 
     assert json.dumps(host.read().gpus, default=vars) == before
 
 
+def test_the_cuda_experiments_find_the_states_of_the_header(tmp_path):
+    SimHost(tmp_path).build(hardware("h", HostSpec(name="h", gpu="H100-80GB", gpus=1)))
+    text = subprocess.check_output([sys.executable, "-c", CUDA_EXPERIMENTS, tmp_path], cwd=ROOT, text=True)
+    memory, transitions, copies = json.loads(text)
+    assert memory["1 GiB more"]["process"] - memory["1 byte"]["process"] == 1024
+    legal = {call for call, answer in transitions.items() if answer["result"] == 0}
+    assert legal == {"Lock when running", "Checkpoint when locked", "Restore when checkpointed", "Unlock when locked"}
+    assert copies["1024"]["Checkpoint"]["gpu_used_mib"] == 0
+
+
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="needs a host without NVIDIA's driver")
 def test_with_a_broken_driver_it_runs_every_step_and_fails(tmp_path):
     programs = stand_ins(tmp_path / "bin", **{"nvidia-smi": "echo NVIDIA-SMI has failed; exit 9"})
@@ -49,8 +70,9 @@ def test_with_a_broken_driver_it_runs_every_step_and_fails(tmp_path):
     env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "VENV": sys.prefix}
     done = subprocess.run([ROOT / ".ci/gpu-check", out], env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
-    assert (out / "summary.txt").read_text().splitlines()[-4:] == [
+    assert (out / "summary.txt").read_text().splitlines()[-5:] == [
         "NVML experiments: FAILED with status 1",
+        "CUDA experiments: FAILED with status 1",
         "selftest: FAILED with status 1",
         "gpu tests: FAILED with status 1",
         "settings unchanged: passed",
