@@ -58,6 +58,8 @@ class _Timeline(NamedTuple):
     version: int  # The `Host.version` for which it was computed.
     ends: list[tuple[_Moment, Slot]]
     fits_at: list[_Moment]  # The moments from the first at which a member of the grant fits. Empty if none ever does.
+    # A time limit counts from the start. So while work there has yet to start, the timeline holds only at this time.
+    only_at: float | None = None
 
 
 class _Opening(NamedTuple):
@@ -204,7 +206,8 @@ class BackfillPlanner:
         future_key = (future.version, future.plan_version, entry.max_hold, now) if future.active else None
         booked = self._accounts.booked
         booked_key = (booked.version, entry.booking_terms, entry.max_hold, now) if booked else None
-        key = entry.demand, rooms, moment, tuple(timeline.version for timeline in timelines), future_key, booked_key
+        versions = tuple([(timeline.version, timeline.only_at) for timeline in timelines])
+        key = entry.demand, rooms, moment, versions, future_key, booked_key
         if key not in self._attempt_cache:
             if len(self._attempt_cache) > _MAX_CACHED_ATTEMPTS:
                 self._attempt_cache.clear()
@@ -254,7 +257,7 @@ class BackfillPlanner:
         timelines = []
         for name, host in self._state.hosts.items():
             timeline = cached.get(name)
-            if timeline is None or timeline.version != host.version:
+            if timeline is None or timeline.version != host.version or timeline.only_at not in (None, now):
                 timeline = cached[name] = self._timeline(host, needs, now)
             if timeline.fits_at:
                 timelines.append(timeline)
@@ -275,8 +278,14 @@ class BackfillPlanner:
                     transaction.evict(host, slot)
                 idle_gpus = sum([not gpu.devices for gpu in host.gpus])
                 if any(filters.fits(host, need) for need in needs if not need.whole or idle_gpus >= need.gpus):
-                    return _Timeline(host, host.version, ends, moments[ended:])
+                    only_at = now if self._any_end_moves(ends, now) else None
+                    return _Timeline(host, host.version, ends, moments[ended:], only_at)
         return _Timeline(host, host.version, [], [])
+
+    def _any_end_moves(self, ends: list[tuple[_Moment, Slot]], now: float) -> bool:
+        """Whether any of the known ends that lie ahead would be later if it were asked for later."""
+        ahead = ((moment.time, slot) for moment, slot in ends if not moment.unknown and moment.time > now)
+        return any(self._accounts.expected_end(slot, end) > end for end, slot in ahead)
 
     def _ends_in_order(self, host: Host, now: float) -> list[tuple[_Moment, Slot]]:
         keyed = []

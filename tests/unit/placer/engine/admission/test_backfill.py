@@ -224,3 +224,13 @@ def test_a_request_larger_than_its_share_gets_a_turn_unless_that_breaks_a_guaran
     if gets_a_turn:  # A share beyond the quota comes back only once stopping the large grant is worth it.
         bench.until(14 * 3600)
     assert (ran >= 30, bench["s60"].started_at is not None) == (gets_a_turn, True)
+
+
+def test_a_reservation_moves_on_while_the_work_in_its_way_is_still_being_prepared():
+    bench = Bench(node(2))
+    bench.submit("slow", time_limit="1h")
+    bench.submit("wide", gpus=2, wait=True)
+    assert bench["wide"].reason.starts_at == 3600
+    bench.engine.advance(600)
+    assert bench["wide"].reason.starts_at == 4200
+    assert outcome(bench.submit("short", time_limit="55m", wait=True)) == "preparing"
