@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks.overhead import verdict
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
+from gpuslice_placer.engine.preemption.costs import mib_copied_in
 from gpuslice_shared.spec.request import Request
 from gpuslice_sim.fleet import Fleet
 from gpuslice_sim.replay.fake_suspender import Copying
@@ -102,10 +103,13 @@ def gpuslice(jobs: list[Job], host_count: int, settings: dict[str, str], copy_ti
     """Every job may borrow. One that is stopped starts again from nothing.
 
     With `copy_time`, jobs of one GPU are suspendable too. Each copy, out or in, holds the GPU so long and does no work.
+    The trace has no sizes, so the GPUs get the memory that the placer expects to be copied in that time.
     """
     tenants = sorted({job.tenant for job in jobs})
     queues = {tenant: {"quota": host_count * WIDTH / len(tenants), **settings} for tenant in tenants}
-    hosts = [{"name": "n", "count": host_count, "gpu": {"model": "P100", "memory": "16GiB"}, "gpus": WIDTH}]
+    gpu_mib = mib_copied_in(copy_time) if copy_time else 16 * 1024
+    gpu = {"model": "P100", "memory": f"{gpu_mib}MiB"}
+    hosts = [{"name": "n", "count": host_count, "gpu": gpu, "gpus": WIDTH, "memory": f"{4 * WIDTH * gpu_mib}MiB"}]
     fleet = OfflineFleet(Fleet.parse({"hosts": hosts, "queues": queues}))
     fleet.suspender.default = Copying(copy_time or 0, copy_time or 0)
     engine, finished, preemptions, lost = fleet.engine, [0.0] * len(jobs), 0, Counter[int]()

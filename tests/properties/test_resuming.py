@@ -2,11 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from gpuslice_placer.engine.handlers import hosts
 from gpuslice_placer.engine.handlers import suspension as commands
 from gpuslice_placer.engine.lifecycle import suspension
+from gpuslice_placer.engine.preemption.preemptor import NoPlan
 from gpuslice_placer.engine.scheduler.idle_resumes import IdleResumes
 from gpuslice_shared.base.errors import Blocked
 from tests.support.offline import Bench, node
@@ -61,6 +63,24 @@ def check_that_none_could_resume(bench):
     assert all(gpu.granted_mib <= gpu.usable_mib for host in bench.state.hosts.values() for gpu in host.gpus)
 
 
+def check_the_shortcuts(bench):
+    """Check the order of each pair against `first`, and that no search which is skipped would have found victims."""
+    scheduler, now = bench.engine.scheduler, bench.engine.now
+    admission, pending, preemptor = scheduler.admission, scheduler.pending, scheduler.preemptor
+    suspended, every_row = np.flatnonzero(pending.suspended), np.arange(len(pending.alive))
+    for row in pending.rows.values():
+        entry = pending.entries[row]
+        others = suspended[suspended != row]
+        ahead = [other for other in others if admission.first(np.isin(every_row, [row, other]), now) is not entry]
+        assert admission._ahead_of(entry, suspended, now).tolist() == ahead
+    if possible := preemptor._prospects_at_any_time(now):
+        searched = preemptor.prospects(now)
+        for row in np.flatnonzero((possible.evictions | possible.moves) & ~(searched.evictions | searched.moves)):
+            with preemptor.checkpoint():
+                found = preemptor.find_plan(pending.entries[row], now, may_move=bool(possible.moves[row]))
+            assert isinstance(found, NoPlan) or not found.victims
+
+
 # With seed 35, fair order among three holders of reservations is a circle. With 51, two grants on a cordoned host
 # each have a claim against the other.
 @pytest.mark.parametrize("seed", sorted({*range(seed_count(10)), 35, 51}))
@@ -73,6 +93,7 @@ def test_suspended_grants_resume_whenever_they_may(seed):
         random_event(bench, rng, queues)
         bench.reconcile()
         check_that_none_could_resume(bench)
+        check_the_shortcuts(bench)
     # All work ends in turn. No waiter and suspended grant may then be left waiting for each other.
     for _ in range(200):
         bench.until(bench.engine.now + 3600)

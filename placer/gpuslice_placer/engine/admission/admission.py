@@ -19,7 +19,7 @@ from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
 from gpuslice_placer.engine.queues.fair_share import FairShare
 from gpuslice_placer.engine.queues.future import FutureReservations
-from gpuslice_placer.engine.queues.guarantee import passes_reservation_of
+from gpuslice_placer.engine.queues.guarantee import may_be_inside_quota, passes_reservation_of
 from gpuslice_placer.engine.queues.reservation import Reservation, book_reservations, is_leaving, nominations
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction, amounts_of, place_within_limits
 from gpuslice_placer.engine.queues.tree import QuotaCounter
@@ -223,17 +223,18 @@ class Admission:
         if not self._may_reserve_own_gpu.any():
             return found
         suspended = self._may_reserve_own_gpu & self.pending.could_use(hosts)
-        entries = self.pending.marked(suspended if among is None else suspended & among)
-        if before:
-            entries = [each for each in self._ahead_of(before, entries, now) if not passes_reservation_of(before, each)]
+        rows = np.flatnonzero(suspended if among is None else suspended & among)
+        if before and len(rows):
+            rows = self._not_passed_by(before, self._ahead_of(before, rows, now))
+        entries = [self.pending.entries[row] for row in rows.tolist()]
         found = found + [each for entry in entries if (each := self._own_gpu_reservation(entry, found, now))]
         if before and found and (before.grant.suspension or any(each.grant.suspension for each in found)):
-            led = self._hosts_led_by(before, now)
+            led = self._hosts_led_by(before, {slot.host for each in found for slot in each.slots}, now)
             found = [each for each in found if led.isdisjoint(slot.host for slot in each.slots)]
         return found
 
-    def _hosts_led_by(self, entry: GrantAccount, now: float) -> set[str]:
-        """Return the hosts on which the grant is the first of all that hold a reservation. It yields to none there.
+    def _hosts_led_by(self, entry: GrantAccount, hosts: set[str], now: float) -> set[str]:
+        """Return those of the hosts on which the grant is the first that holds a reservation. It yields to none there.
 
         Fair order is not transitive, since a queue's standing depends on the size of its request. Compared only in
         pairs, three grants could each wait for the next for ever.
@@ -244,7 +245,7 @@ class Admission:
             return set()
         own = self._cached_reservation(entry, now)
         led = set()
-        for name in {slot.host for slot in own.slots} if own else ():
+        for name in hosts.intersection(slot.host for slot in own.slots) if own else ():
             holders = np.zeros(len(pending.alive), bool)
             for each in self.reservations(1 << rows[name], now):
                 holders[pending.rows[each.grant.id]] = any(slot.host == name for slot in each.slots)
@@ -259,29 +260,28 @@ class Admission:
             self._reservation_of[entry] = None if is_held_back else self._reservation(entry, now)
         return self._reservation_of[entry]
 
-    def _ahead_of(self, entry: GrantAccount, suspended: list[GrantAccount], now: float) -> list[GrantAccount]:
-        """Return those of the suspended grants that come before `entry` in fair order."""
+    def _ahead_of(self, entry: GrantAccount, suspended: Array, now: float) -> Array:
+        """Return those of the suspended grants' rows that come before `entry` in fair order."""
         pending = self.pending
-        own_age = entry.grant.created_at, entry.grant.number
-        known: dict[object, bool] = {}  # Grants that are alike in all that the order looks at are compared once.
-        ahead = []
-        for other in suspended:
-            if other is entry:
-                continue
-            grant = other.grant
-            is_older = (grant.created_at, grant.number) < own_age
-            row = pending.rows[grant.id]
-            if other.leaf is entry.leaf:
-                alike: object = grant.request.priority, None if is_older else row
-            else:
-                alike = other.leaf, tuple(other.requested), is_older, bool(self._starving[row])
-            if alike not in known:
-                pair = np.zeros(len(pending.alive), bool)
-                pair[[row, pending.rows[entry.grant.id]]] = True
-                known[alike] = self._cached_first(pair, now) is other
-            if known[alike]:
-                ahead.append(other)
-        return ahead
+        self.accounts.state.steps.count()
+        row = pending.rows[entry.grant.id]
+        ahead = np.zeros(len(suspended), bool)
+        same_queue = pending.leaf.take(suspended) == pending.leaf[row]
+        if same_queue.any():
+            ahead[same_queue] = pending.before_in_its_queue(row, suspended[same_queue])
+        if not same_queue.all():
+            self.fair_share.update(now)
+            ahead[~same_queue] = self._tournament.suspended_before(row, suspended[~same_queue], now)
+        return suspended.compress(ahead)
+
+    def _not_passed_by(self, entry: GrantAccount, rows: Array) -> Array:
+        """Return the rows without those whose reservations the grant passes because it is inside its quota."""
+        if not (entry.grant.promised or may_be_inside_quota(entry)):
+            return rows
+        others = [self.pending.entries[row] for row in rows.tolist()]
+        kinds = {(other.leaf, other.requested): other for other in others}
+        passes = {kind: passes_reservation_of(entry, other) for kind, other in kinds.items()}
+        return rows.compress([not passes[other.leaf, other.requested] for other in others])
 
     def _own_gpu_reservation(self, entry: GrantAccount, others: list[Reservation], now: float) -> Reservation | None:
         """Return a suspended grant's reservation. `others` are the backfill reservations of pending grants.
@@ -298,7 +298,8 @@ class Admission:
             is_on_its_gpu = any(is_on_gpu(slot, uuid) for slot in other.slots)
             if not (is_on_its_gpu and own.starts_at < other.starts_at < now + entry.max_hold):
                 continue
-            if other.kind != "pending" or not self._ahead_of(self.accounts.entries[other.grant.id], [entry], now):
+            row = np.array([self.pending.rows[entry.grant.id]])
+            if other.kind != "pending" or not len(self._ahead_of(self.accounts.entries[other.grant.id], row, now)):
                 return own._replace(starts_at=other.starts_at, start_known=False)
         return own
 

@@ -1,6 +1,6 @@
 """Helpers for tables that keep each column in an array, and grow a row at a time."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -44,6 +44,14 @@ class ColumnTable:
             self._capacity = next(iter(self._storage.values())).shape[-1]
         for name, array in self._storage.items():
             setattr(self, name, array[..., :rows])
+
+
+def precedes(keys: Sequence[Array], other_keys: Sequence[Array]) -> Array:
+    """Mark the rows whose keys sort before the other keys. The first key that differs decides, as in tuples."""
+    before = np.zeros(len(keys[0]), bool)
+    for key, other in zip(reversed(keys), reversed(other_keys), strict=True):
+        before = np.where(key == other, before, key < other)
+    return before
 
 
 def doubled(array: Array) -> Array:

@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from gpuslice_placer.engine.admission.columns import ColumnTable, Numbered, column, doubled
+from gpuslice_placer.engine.admission.columns import ColumnTable, Numbered, column, doubled, precedes
 from gpuslice_placer.engine.admission.demand_keys import constraints_of, shape_of
 from gpuslice_placer.engine.admission.round_robin import UserRoundRobin
 from gpuslice_placer.engine.admission.starvation import is_starving
@@ -63,12 +63,14 @@ class PendingIndex(ColumnTable):
     charge = column(np.int64)  # The least that the whole grant can be charged.
     _device_charge = column(np.int64)  # The least that one of its devices can be charged.
     whole_gpus = column(np.int64)  # The most whole GPUs that one of its members needs.
+    own_gpu = column(np.int64)  # For a suspended grant, the GPU that it needs, as numbered by `gpu_numbers`.
     _sizes = column(np.int64, fields=len(_SIZE_FIELDS))
 
     created = column(float)
     since = column(float)  # When its present wait began.
     time_limit = column(float)  # Infinite if it has none.
     max_hold = column(float)  # Its time limit and its grace. Infinite if it has no time limit.
+    moves_retry_at = column(float)  # Until then, no moves are searched for it. See `Preemptor.put_off_moves`.
 
     alive = column(bool)  # The row holds a pending grant.
     allowed = column(bool)  # Its time has come, and its queue would let it start if nothing else ran.
@@ -87,6 +89,7 @@ class PendingIndex(ColumnTable):
         self._accounts = accounts
         self._round_robin = round_robin
         self.turns_version = 0  # It rises when the users' round robin changes, and with it the fair order.
+        self.gpu_numbers = Numbered[str]()  # By UUID.
         self._clear()
 
     def _clear(self) -> None:
@@ -229,21 +232,37 @@ class PendingIndex(ColumnTable):
         A sweep's jobs count as no older than its last turn, so that a later request waits for at most one of them. A
         suspended grant has had its turn, and takes no other, so no later request of its priority goes before it.
         """
-        if len(rows) > 1:
-            rows = self._least_in_each_queue(rows, -self.priority.take(rows))
-            if len(self._user_keys) > len(self.leaves):
-                # A user's last turn counts as no older than `reserve_after` before the request. Otherwise a stream of
-                # new users, who have never had a turn, could keep the others waiting for ever.
-                oldest_counted = self.created.take(rows) - self._accounts.config.reserve_after - 1
-                last_turn = np.where(self.suspended.take(rows), -np.inf, self._user_turn.take(self.user_key.take(rows)))
-                rows = self._least_in_each_queue(rows, np.maximum(last_turn, oldest_counted))
-            if len(self._sweep_keys) > 1:
-                sweep_turn = self._sweep_turn.take(self._sweep_key.take(rows))
-                sweep_turn[self.suspended.take(rows)] = -np.inf
-                rows = self._least_in_each_queue(rows, np.maximum(sweep_turn, self.created.take(rows)))
-            rows = self._least_in_each_queue(rows, self.created.take(rows))
-            rows = self._least_in_each_queue(rows, self.number.take(rows))
+        for key in self._order_keys():
+            if len(rows) > 1:
+                rows = self._least_in_each_queue(rows, key(rows))
         return rows
+
+    def before_in_its_queue(self, row: int, others: Array) -> Array:
+        """Mark those of the other rows, which are of this row's queue, that `head_rows` would put before it."""
+        rows = np.append(others, row)
+        keys = [key(rows) for key in self._order_keys()]
+        return precedes([key[:-1] for key in keys], [key[-1:] for key in keys])
+
+    def _order_keys(self) -> list[Callable[[Array], Array]]:
+        """Return the functions that give rows their keys for the order within a queue, the weightiest first."""
+        keys: list[Callable[[Array], Array]] = [lambda rows: -self.priority.take(rows)]
+        if len(self._user_keys) > len(self.leaves):
+            keys.append(self._user_turns)
+        if len(self._sweep_keys) > 1:
+            keys.append(self._sweep_turns)
+        return [*keys, self.created.take, self.number.take]
+
+    def _user_turns(self, rows: Array) -> Array:
+        # A user's last turn counts as no older than `reserve_after` before the request. Otherwise a stream of new
+        # users, who have never had a turn, could keep the others waiting for ever.
+        oldest_counted = self.created.take(rows) - self._accounts.config.reserve_after - 1
+        last_turn = np.where(self.suspended.take(rows), -np.inf, self._user_turn.take(self.user_key.take(rows)))
+        return np.asarray(np.maximum(last_turn, oldest_counted))
+
+    def _sweep_turns(self, rows: Array) -> Array:
+        sweep_turn = self._sweep_turn.take(self._sweep_key.take(rows))
+        sweep_turn[self.suspended.take(rows)] = -np.inf
+        return np.asarray(np.maximum(sweep_turn, self.created.take(rows)))
 
     def _least_in_each_queue(self, rows: Array, values: Array) -> Array:
         """Return those of the rows whose value is the least in their queue. Ties are all kept."""
@@ -363,7 +382,8 @@ class PendingIndex(ColumnTable):
             return self.suspended.copy()
         host_index = self._accounts.state.host_index
         host_index.sync()
-        return np.asarray(self.suspended & self.could_use(bits_of(host_index.arrays.host_rejection != 0)))
+        closed = bits_of(host_index.arrays.host_rejection != 0)
+        return np.asarray(self.suspended & self.could_use(closed)) if closed else np.zeros_like(self.suspended)
 
     def usable_hosts(self, row: int) -> int:
         """Return, as bits, the hosts that the constraints of the grant in this row allow."""
@@ -438,12 +458,15 @@ class PendingIndex(ColumnTable):
         self.charge[row] = estimate.amounts[0]
         self._device_charge[row] = min([estimate.devices.get(need, 0) for need in demand.counts])
         self.whole_gpus[row] = max([need.gpus if need.whole else 0 for need in demand.counts])
+        if uuid := demand.members[0].need.resumes_on:
+            self.own_gpu[row] = self.gpu_numbers[uuid]
         self._write_sizes(row, demand)
 
         self.created[row] = grant.created_at
         self.since[row] = grant.waits_since
         self.time_limit[row] = entry.time_limit
         self.max_hold[row] = entry.max_hold
+        self.moves_retry_at[row] = -np.inf
 
         self.alive[row] = True
         self.allowed[row] = not (entry.deferred or self._accounts.is_forbidden(entry))

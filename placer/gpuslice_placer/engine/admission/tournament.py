@@ -7,6 +7,7 @@ from math import inf
 
 import numpy as np
 
+from gpuslice_placer.engine.admission.columns import precedes
 from gpuslice_placer.engine.admission.pending import PendingIndex
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.queues.capacity import SLACK
@@ -39,6 +40,21 @@ class Tournament:
         passing = starving.compress(~self._outranks(winner, starving)) if len(starving) else starving
         return int(passing[pending.since.take(passing).argmin()]) if len(passing) else winner
 
+    def suspended_before(self, row: int, suspended: Array, now: float) -> Array:
+        """Mark those of the suspended grants, all of other queues, that `first` would put before the one in `row`."""
+        pending = self._pending
+        own = np.full(len(suspended), row)
+        own_queues, their_queues = self._rivals(row, suspended)
+        wins = precedes(self._rank(their_queues, suspended), self._rank(own_queues, own))
+        winner, loser = np.where(wins, suspended, own), np.where(wins, own, suspended)
+        size = pending.requested[0].take(winner)
+        passes = (size > 0) & (pending.requested[0].take(loser) > size) & pending.starving(now).take(loser)
+        passes &= ~pending.suspended.take(winner) | (pending.created.take(loser) < pending.created.take(winner))
+        if passes.any():
+            winning, losing = np.where(wins, their_queues, own_queues), np.where(wins, own_queues, their_queues)
+            passes &= ~self._stays_ahead(winner, winning, loser, losing)
+        return np.asarray(wins ^ passes)
+
     def _winner(self, rows: Array) -> int:
         """Go up the tree: sibling queues are compared, and the winner's grant then stands for the parent."""
         table = self._table
@@ -54,15 +70,11 @@ class Tournament:
 
     def _best_of_siblings(self, rows: Array, queues: Array) -> tuple[Array, Array]:
         """Return the row with the least `Rank` under each parent of these queues, and those parents."""
-        pending, table = self._pending, self._table
+        table = self._table
         parents = table.parent.take(queues)
-        share = table.share[0].take(queues)
-        use = table.use[0].take(queues) - pending.held[0].take(rows)
-        share_used = np.divide(use, share, out=np.full(len(rows), inf), where=share != 0)
-        standing, priority = self._standing(queues, rows), table.priority.take(queues)
         one_parent = parents.min() == parents.max()
         best = np.arange(len(rows))
-        for key in (standing, -priority, share_used, pending.created.take(rows), pending.number.take(rows)):
+        for key in self._rank(queues, rows):
             values = key if len(best) == len(rows) else key.take(best)
             least = values.min()
             if least == values.max():
@@ -75,6 +87,16 @@ class Tournament:
             best = best.compress(values == least)
         return rows.take(best), parents.take(best)
 
+    def _rank(self, queues: Array, rows: Array) -> tuple[Array, ...]:
+        """Return the fields of each grant's `Rank` in the queue that is given for it."""
+        pending, table = self._pending, self._table
+        share = table.share[0].take(queues)
+        use = table.use[0].take(queues) - pending.held[0].take(rows)
+        share_used = np.divide(use, share, out=np.full(len(rows), inf), where=share != 0)
+        standing, priority = self._standing(queues, rows), table.priority.take(queues)
+        share_used[pending.suspended.take(rows)] = -inf
+        return standing, -priority, share_used, pending.created.take(rows), pending.number.take(rows)
+
     def _standing(self, queues: Array, rows: Array) -> Array:
         """Return each grant's standing in the queue that is given for it."""
         pending, table = self._pending, self._table
@@ -83,24 +105,33 @@ class Tournament:
         within_quota = use_after <= table.quota.take(queues, 1)
         if len(within_quota) > 1:
             within_quota[1:] &= (requested + pending.held.take(rows, 1))[1:] != 0
-        standing = np.where(use_after[0] <= table.share[0].take(queues) + SLACK, WITHIN_SHARE, ABOVE_SHARE)
+        within_share = (use_after[0] <= table.share[0].take(queues) + SLACK) | pending.suspended.take(rows)
+        standing = np.where(within_share, WITHIN_SHARE, ABOVE_SHARE)
         return np.where(within_quota.any(0), WITHIN_QUOTA, standing)
 
+    def _rivals(self, row: int, others: Array) -> tuple[Array, Array]:
+        """Return the queues in which the grant in `row` meets each other one: those just below the common ancestor."""
+        pending, table = self._pending, self._table
+        leaves = pending.queue.take(others)
+        own_path = table.ancestors[:, pending.queue[row]]
+        level = (table.ancestors.take(leaves, 1) != own_path[:, None]).argmax(0)
+        return own_path.take(level), table.ancestors[level, leaves]
+
     def _outranks(self, row: int, starving: Array) -> Array:
-        """Mark the starving grants of which the grant in `row` stays ahead.
+        """Mark the starving grants of which the grant in `row` stays ahead."""
+        own_queues, their_queues = self._rivals(row, starving)
+        return self._stays_ahead(np.full(len(starving), row), own_queues, starving, their_queues)
+
+    def _stays_ahead(self, rows: Array, own_queues: Array, starving: Array, their_queues: Array) -> Array:
+        """Mark the rows that stay ahead of the starving grant which is given for each.
 
         Only a better standing or a higher queue priority counts; merely using less of its share does not. An oversized
         grant counts as within its share, since it could never be so otherwise.
         """
         pending, table = self._pending, self._table
-        leaves = pending.queue.take(starving)
-        own_path = table.ancestors[:, pending.queue[row]]
-        # Two grants are compared in the queues just below their common ancestor.
-        level = (table.ancestors.take(leaves, 1) != own_path[:, None]).argmax(0)
-        own_queues, their_queues = own_path.take(level), table.ancestors[level, leaves]
-        own = self._standing(own_queues, np.full(len(starving), row))
+        own = self._standing(own_queues, rows)
         theirs = self._standing(their_queues, starving)
-        share = table.share[0].take(leaves)
+        share = table.share[0].take(pending.queue.take(starving))
         oversized = (pending.requested[0].take(starving) - SLACK > share) & (share > 0)
         theirs = np.where(oversized, np.minimum(theirs, WITHIN_SHARE), theirs)
         higher_priority = table.priority.take(own_queues) > table.priority.take(their_queues)

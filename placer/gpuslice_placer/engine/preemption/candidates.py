@@ -15,11 +15,13 @@ from gpuslice_placer.engine.lifecycle import suspension
 from gpuslice_placer.engine.model.demand import SlotDemand
 from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.preemption.costs import COUNT_SHIFT, WORK_SHIFT, Victim, copy_seconds, victim
+from gpuslice_placer.engine.preemption.gpu_holders import GpuHolders
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
 from gpuslice_placer.engine.queues.capacity import SLACK
 from gpuslice_placer.engine.queues.copy_room import CopyRoom
 from gpuslice_placer.engine.queues.tree import UNBOUNDED, Queue
+from gpuslice_shared.protocol.messages import MAX_SLOTS_PER_HOST
 
 _ROUNDING = 1e-9  # Work in arrays is a float. A lower bound is shrunk by this part, lest rounding lift it too high.
 _CHEAPEST_ROWS = 4  # `CandidateIndex.cheapest` returns the candidates of this many rows, and those tied with them.
@@ -49,9 +51,10 @@ class CandidateIndex(ColumnTable):
     suspendable = column(bool)  # It has asked to be suspended rather than stopped.
     can_suspend = column(bool)  # Nothing keeps it from that, as of the last `check_suspensions`.
     retry_at = column(float)  # When it may be suspended again after a failure.
-    _copy_s = column(float)  # The time to copy its GPU state out and in, as of that same call.
+    copy_s = column(float)  # The time to copy its GPU state out and in, as of that same call.
     _suspends = column(bool)  # See `suspending`.
     memory_left = column(np.int64)  # What its host would have to spare, in MiB, beside the copies of all its rows.
+    crowded = column(bool)  # Its host has so many slots that their number might keep work off it.
     _has_obstacle = column(bool)
     leaf = column(np.int64)  # Its queue, as numbered by `leaves`.
     queue = column(np.int64)  # The `Queue.index` of that queue.
@@ -61,11 +64,13 @@ class CandidateIndex(ColumnTable):
     _host = column(np.int64)  # As numbered by `_hosts`.
     _size_on_host = column(np.int64)  # The part of the charge that is on that host.
     _started = column(float)  # Infinite while the grant is being prepared.
-    _unsaved_since = column(float)  # Likewise.
+    unsaved_since = column(float)  # Likewise.
     _min_runtime = column(float)
 
-    def __init__(self, accounts: Accounts) -> None:
+    def __init__(self, accounts: Accounts, gpu_numbers: Numbered[str]) -> None:
         self._accounts = accounts
+        self._gpu_numbers = gpu_numbers
+        self.holders = GpuHolders()
         self._reset_columns()
         self.rows: dict[str, list[int]] = {}  # By grant id.
         self.entries: list[GrantAccount] = []  # By row. That of a row which is not alive means nothing.
@@ -92,6 +97,7 @@ class CandidateIndex(ColumnTable):
             for row in self.rows.pop(grant_id, ()):
                 self.alive[row] = False
                 self.movable[row] = False
+                self.holders.remove(row)
                 if self.suspendable[row]:
                     self._forget_suspendable(row)
                 self._spare_rows.append(row)
@@ -125,6 +131,7 @@ class CandidateIndex(ColumnTable):
                 continue
             row = self._take_row(entry)
             self.alive[row] = True
+            self.holders.add(row, (self._gpu_numbers[gpu.uuid] for gpu in charge_by_gpu))
             self.movable[row] = movable
             self.replica[row] = grant.replica is not None
             self.leaf[row] = self.leaves[entry.leaf]
@@ -135,7 +142,7 @@ class CandidateIndex(ColumnTable):
             self._host[row] = self._hosts[name]
             self._size_on_host[row] = sum(charge_by_gpu.values())
             self._started[row] = grant.runs_since(inf)
-            self._unsaved_since[row] = grant.unsaved_since(inf)
+            self.unsaved_since[row] = grant.unsaved_since(inf)
             self._min_runtime[row] = entry.leaf.min_runtime
             self.stoppable[row] = grant.request.preemptible
             if grant.suspends_for_others:
@@ -146,7 +153,7 @@ class CandidateIndex(ColumnTable):
 
     def _forget_suspendable(self, row: int) -> None:
         name = self.entries[row].grant.slots[0].host
-        self.suspendable[row] = False
+        self.suspendable[row] = self.can_suspend[row] = False
         self._suspendable_on[name].remove(row)
         if not self._suspendable_on[name]:
             del self._suspendable_on[name]
@@ -158,15 +165,17 @@ class CandidateIndex(ColumnTable):
         room = CopyRoom(state, self._suspendable_on)
         for name, rows in self._suspendable_on.items():
             host, spare_mib = state.hosts[name], room.spare_mib[name]
-            facts = host.record, host.up, host.report, spare_mib
+            crowded = len(host.slots) > MAX_SLOTS_PER_HOST // 2
+            facts = host.record, host.up, host.report, spare_mib, crowded
             if facts == self._checked.get(name):
                 continue
             self._checked[name] = facts
             slots = {row: self.entries[row].grant.slots[0] for row in rows}
             self.memory_left[list(rows)] = spare_mib - sum(slot.copy_needs_mib for slot in slots.values())
             for row, slot in slots.items():
+                self.crowded[row] = crowded
                 self._has_obstacle[row] = slot.copy_needs_mib > spare_mib or bool(suspension.obstacle(host, slot))
-                self._copy_s[row] = copy_seconds(host, slot)
+                self.copy_s[row] = copy_seconds(host, slot)
         self.can_suspend[:] = self.suspendable & ~self._has_obstacle & (self.retry_at <= now)
         return room
 
@@ -189,7 +198,7 @@ class CandidateIndex(ColumnTable):
     def suspended_form(self, entry: GrantAccount, now: float) -> Victim | None:
         """Return the candidate as a victim that is suspended, or None if it cannot be."""
         row = self.rows[entry.grant.id][0]
-        return victim(entry, now, float(self._copy_s[row])) if self.can_suspend[row] else None
+        return victim(entry, now, float(self.copy_s[row])) if self.can_suspend[row] else None
 
     def _has_grown(self, entry: GrantAccount) -> bool:
         """Whether any of the grant's devices has grown beyond the size that its request asks for."""
@@ -218,6 +227,11 @@ class CandidateIndex(ColumnTable):
         np.minimum.at(lowest, self.queue[mask], self.priority[mask])
         return lowest
 
+    def charge_started_after(self, rows: Array) -> Array:
+        """Return, for each of these rows, the charge of its queue's candidates that started or resumed after it."""
+        queue, started = self.queue.take(rows)[:, None], self._started.take(rows)[:, None]
+        return np.asarray(((self.queue == queue) & (self._started > started)) @ (self._size_on_host * self.alive))
+
     def in_queues(self, leaves: list[Queue]) -> Array:
         """Mark the candidates of these queues."""
         wanted = np.zeros(len(self.leaves), bool)
@@ -235,7 +249,7 @@ class CandidateIndex(ColumnTable):
     def victims(self, rows: Array, now: float) -> list[Victim]:
         """Return the grants in these rows, each once, with their costs."""
         suspended = rows[self._suspends.take(rows)].tolist()
-        copy_s = {self.entries[row]: float(self._copy_s[row]) for row in suspended}
+        copy_s = {self.entries[row]: float(self.copy_s[row]) for row in suspended}
         entries = dict.fromkeys(self.entries[row] for row in rows.tolist())
         return [victim(entry, now, copy_s.get(entry)) for entry in entries]
 
@@ -297,6 +311,6 @@ class CandidateIndex(ColumnTable):
 
     def _work(self, rows: Array, now: float) -> Array:
         """Return the work that each row's grant would lose, in the same unit as `victim` uses."""
-        unsaved_s = np.maximum(0, now - self._unsaved_since.take(rows))
-        lost_s = np.where(self._suspends.take(rows), self._copy_s.take(rows), unsaved_s)
+        unsaved_s = np.maximum(0, now - self.unsaved_since.take(rows))
+        lost_s = np.where(self._suspends.take(rows), self.copy_s.take(rows), unsaved_s)
         return np.asarray(self.size.take(rows) * np.floor(1000 * lost_s))

@@ -39,6 +39,11 @@ def copy_seconds(host: Host, slot: Slot) -> float:
     return max(_MIN_COPY_S, 2 * (measured_mib or slot.copy_needs_mib) / _COPY_MIB_PER_S)
 
 
+def mib_copied_in(seconds: float) -> int:
+    """Return how much GPU state the driver is taken to copy, in one direction, in that time."""
+    return round(seconds * _COPY_MIB_PER_S)
+
+
 def victim(entry: GrantAccount, now: float, copy_s: float | None = None) -> Victim:
     """Return the candidate with the cost of stopping it, or with `copy_s` that of suspending it.
 

@@ -55,13 +55,23 @@ class PlanSearch:
         can_suspend, stoppable = self._candidates.can_suspend, self._candidates.stoppable
         eligible = eligible & (can_suspend | stoppable)
         best = self._search_once(incoming, now, attempt, eligible, can_suspend, bound)
-        if (best and best.only_suspends) or not (eligible & can_suspend & stoppable).any():
+        if (best and best.only_suspends) or not self._stop_may_help(incoming, eligible & can_suspend & stoppable):
             return best
         bound = cost_of(best, now) if best else bound
         if stopping := self._search_once(incoming, now, attempt, eligible, can_suspend & ~stoppable, bound):
             plan = self.with_fewest_stops(attempt.policy, stopping, now)
             return plan if cost_of(plan, now) < bound else best
         return best
+
+    def _stop_may_help(self, incoming: GrantAccount, mask: Array) -> bool:
+        """Whether stopping any of the marked candidates might make room for the grant where suspending it does not."""
+        if not mask.any():
+            return False
+        needs_more_than_gpus = any(
+            need.millicores or need.host_memory_mib or "mig" in need.modes for need in incoming.demand.counts
+        )
+        candidates = self._candidates
+        return needs_more_than_gpus or bool((mask & ((candidates.memory_left < 0) | candidates.crowded)).any())
 
     def with_fewest_stops(self, policy: Preempt, plan: PreemptionPlan, now: float) -> PreemptionPlan:
         """Return the plan with as many of its victims suspended as still leaves room."""

@@ -21,7 +21,9 @@ from gpuslice_placer.engine.preemption.policies import (
     PreemptionContext,
     reclaimable_by_queue,
 )
+from gpuslice_placer.engine.preemption.resume_prospects import search_times
 from gpuslice_placer.engine.preemption.suspending import why_not_suspended
+from gpuslice_placer.engine.preemption.turnover import Turnover
 from gpuslice_placer.engine.preemption.victim_search import PreemptionPlan, copy_times
 from gpuslice_placer.engine.preemption.worth import Deferral, lost_work, worth_it_at
 from gpuslice_placer.engine.queues.account import GrantAccount
@@ -62,7 +64,7 @@ class Preemptor:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._accounts = admission.accounts
-        self.candidates = CandidateIndex(admission.accounts)
+        self.candidates = CandidateIndex(admission.accounts, admission.pending.gpu_numbers)
         self._clearable = ClearableGpus(admission.accounts.state, by_preempting=True)
         self._clearable_if_idle = ClearableGpus(admission.accounts.state, by_preempting=False)
         self.idle_room = IdleRoom(admission)
@@ -70,16 +72,17 @@ class Preemptor:
         self.eligibility = Eligibility(admission, self.candidates, self._wake_by)
         self._search = PlanSearch(admission, self.candidates, self.eligibility)
         self.deferrals = Deferrals()
+        self.turnover = Turnover()
 
     def _wake_by(self, time: float) -> None:
         self.wake_at = min(self.wake_at, time)
 
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
-        """Restore, on exit, the deferrals, and which grants are safe because they have just preempted others."""
-        saved = set(self.eligibility.recent_preemptors), self.deferrals.copy()
+        """Restore, on exit, the deferrals, the turnover, and which grants have just preempted others."""
+        saved = set(self.eligibility.recent_preemptors), self.deferrals.copy(), self.turnover.copy()
         yield
-        self.eligibility.recent_preemptors, self.deferrals = saved
+        self.eligibility.recent_preemptors, self.deferrals, self.turnover = saved
 
     def find_plan(self, incoming: GrantAccount, now: float, *, may_move: bool) -> PreemptionPlan | NoPlan:
         """Return the plan that loses the least work among all the actions, if its victims may be stopped now."""
@@ -124,7 +127,7 @@ class Preemptor:
         """Search for the stop that is put off for the grant, if there is one. This changes nothing."""
         wake_at = self.wake_at
         try:
-            prospects, row = self.prospects(now), self._admission.pending.rows[incoming.grant.id]
+            prospects, row = self._prospects_at_any_time(now), self._admission.pending.rows[incoming.grant.id]
             if not (prospects and (prospects.evictions[row] or prospects.moves[row])):
                 return None
             with self.checkpoint():
@@ -174,8 +177,8 @@ class Preemptor:
         patient_until = incoming.grant.waits_since + incoming.leaf.reclaim_after
         if incoming.leaf.reclaim_after and now < patient_until:
             return NoPlan([], Deferral("reclaim_after", patient_until, review_at=now), searched=False)
-        must_wait = standing and (standing.cause == "min_runtime" or not self.eligibility.may_stop_at_once(incoming))
-        if must_wait and not self._accounts.leaving:
+        must_wait = standing and (standing.cause != "worth" or not self.eligibility.may_stop_at_once(incoming))
+        if must_wait and not self._is_room_coming_free():
             return NoPlan([], standing, searched=False)
         context, evictions = self._open_actions(incoming, now)
         immediate = [attempt for attempt in evictions if attempt.immediate]
@@ -192,7 +195,7 @@ class Preemptor:
             plan = self._search.cheapest(incoming, others, now, immediate_plan)
             due = worth_it_at(incoming, plan.victims, plan.suspended, now) if plan else inf
             if plan and due <= now:
-                return plan
+                return self._unless_room_comes_sooner(context, plan, now)
             # Protecting young work must not shift the stop to older work, so such a stop must be worth it too.
             if immediate_plan or not plan:
                 protection = self._protection(incoming, immediate + others if plan else immediate, plan, now)
@@ -207,10 +210,33 @@ class Preemptor:
         if plan is None:
             return NoPlan(context.reservations, self._cannot_suspend(incoming, in_the_way, now))
         if immediate_plan:
-            return plan
+            return self._unless_room_comes_sooner(context, plan, now)
         review_at = self._review_at(incoming, due, now)
         lost = lost_work(plan.victims, plan.suspended, now)
         deferral = Deferral("worth", due, review_at, len(plan.victims), lost, plan.only_suspends)
+        return NoPlan(context.reservations, deferral)
+
+    def _is_room_coming_free(self) -> bool:
+        """Whether work is leaving, other than work that is suspending and whose whole GPU is promised already."""
+        nominations = self._accounts.state.nominations
+        for entry in self._accounts.leaving.values():
+            slot = entry.grant.slots[0]
+            if not slot.suspending:
+                return True
+            promised = (device for each, _ in nominations.get(slot.host, {}).values() for device in each.devices)
+            if not any(device.gpu == slot.devices[0].gpu and device.isolation == "exclusive" for device in promised):
+                return True
+        return False
+
+    def _unless_room_comes_sooner(
+        self, context: PreemptionContext, plan: PreemptionPlan, now: float
+    ) -> PreemptionPlan | NoPlan:
+        """Return a plan that is due, or its deferral by the rule of turnover."""
+        until = self.turnover.suspends_at(context.incoming, plan)
+        if until <= now:
+            return plan
+        review_at = until if len(self.candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED else now
+        deferral = Deferral("turnover", until, review_at, len(plan.suspended), suspends=True)
         return NoPlan(context.reservations, deferral)
 
     def _cannot_suspend(
@@ -284,6 +310,37 @@ class Preemptor:
 
     def prospects(self, now: float) -> Prospects | None:
         """Mark the pending grants for which `find_plan` is worth calling. Return None if nothing may be evicted."""
+        prospects = self._prospects_at_any_time(now)
+        if prospects is None:
+            return None
+        pending = self._admission.pending
+        if not pending.suspended.any():
+            return prospects
+        resting = prospects.moves & (pending.moves_retry_at > now)
+        self._wake_by(float(pending.moves_retry_at[resting].min(initial=inf)))
+        prospects.moves[resting] = False
+        rows = np.flatnonzero((prospects.evictions | prospects.moves) & pending.suspended)
+        if len(rows):
+            times = search_times(self._admission, self.candidates, rows, prospects.moves, now)
+            later = times > now
+            self._wake_by(float(np.ceil(times[later].min(initial=inf))))  # One cycle serves all of that second.
+            prospects.evictions[rows[later]] = prospects.moves[rows[later]] = False
+        return prospects
+
+    def put_off_moves(self, mask: Array, now: float) -> None:
+        """Search for no moves for the marked pending grants for a while, since such a search has just failed.
+
+        That is only done while suspended grants wait. They reserve the GPUs that come free for them, so the fleet
+        often seems to have room for moves and seldom has.
+        """
+        pending = self._admission.pending
+        if len(self.candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED and pending.suspended.any():
+            mask = mask & (pending.moves_retry_at <= now)
+            retry_at = now + np.maximum(_MIN_REVIEW_S, _REVIEW_PART * (now - pending.since[mask]))
+            pending.moves_retry_at[mask] = np.ceil(retry_at / _MIN_REVIEW_S) * _MIN_REVIEW_S  # Many share a cycle.
+
+    def _prospects_at_any_time(self, now: float) -> Prospects | None:
+        """Return `prospects` with all the suspended grants, even those whose stops are sure to be put off."""
         pending, candidates = self._admission.pending, self.candidates
         if not candidates.sync():
             return None

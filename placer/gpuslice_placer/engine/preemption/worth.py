@@ -8,18 +8,23 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.demand import BILLION
+from gpuslice_placer.engine.preemption.candidates import CandidateIndex
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_shared.base.units import counted, format_duration
 
 _WAIT_FACTOR = 10  # The request's GPU time of waiting, for each unit of GPU time that the stop would lose.
 _LONGEST_WAIT_S = 12 * 3600.0  # After this, any stop is worth it.
+_ROUNDING = 1e-9  # A lower bound is shrunk by this part, lest rounding lift it too high.
 
 
 class Deferral(NamedTuple):
     """A stop that would make room for a pending grant, and that is put off."""
 
-    cause: Literal["worth", "min_runtime", "reclaim_after", "cannot_suspend", "cannot_stop"]
+    cause: Literal["worth", "min_runtime", "reclaim_after", "turnover", "cannot_suspend", "cannot_stop"]
     until: float  # When the stop is made, if nothing changes.
     review_at: float  # Until then, no search for a stop that must be worth it is repeated.
     victims: int = 0
@@ -43,21 +48,23 @@ def worth_it_at(
     """Return `now` if stopping the victims for the pending grant is worth it, and else a time by which it will be.
 
     A victim counts for no more than the time between its start, or its last checkpoint, and the start of the wait.
-    Otherwise the work to be lost would grow faster than the wait, which could then never catch up. One that is
-    suspended counts for no more than its `copy_s` either, so a suspension never comes later than a stop would.
+    Otherwise the work to be lost would grow faster than the wait, which could then never catch up.
 
-    For a grant that is itself suspended, a suspension counts in full, however young the victim. Otherwise it would
-    at once suspend the work that has just been given its GPU, and the GPU would do nothing but copy.
+    A suspension counts in full, since the copy takes as long however young the victim is. For a grant that is itself
+    suspended, so does the stop of work with several GPUs. Having no choice of victims, it would often lose far more
+    than it gains.
     """
     since = incoming.grant.waits_since
     gpus = incoming.requested[0] / BILLION or 1  # A request without GPUs counts as one for a whole GPU.
     counted_now = counted_at_most = 0.0
     for victim in victims:
-        unsaved_since = victim.grant.unsaved_since(now)
-        longest = min(abs(since - unsaved_since), copy_s.get(victim.grant.id, inf))
-        so_far = min(longest, now - unsaved_since)
-        if incoming.grant.suspension and victim.grant.id in copy_s:
+        if victim.grant.id in copy_s:
             so_far = longest = copy_s[victim.grant.id]
+        else:
+            unsaved_since = victim.grant.unsaved_since(now)
+            in_full = incoming.grant.suspension and victim.use[0] > BILLION
+            longest = inf if in_full else abs(since - unsaved_since)
+            so_far = min(longest, now - unsaved_since)
         counted_now += victim.use[0] / BILLION * so_far
         counted_at_most += victim.use[0] / BILLION * longest
 
@@ -65,6 +72,20 @@ def worth_it_at(
         return since + min(_WAIT_FACTOR * work / gpus, _LONGEST_WAIT_S)
 
     return now if due(counted_now) <= now else due(counted_at_most)
+
+
+def earliest_worth_it(candidates: CandidateIndex, rows: Array, since: Array, charge: Array, now: float) -> Array:
+    """Return a lower bound on `worth_it_at` for each row's candidate as a victim of a suspended grant.
+
+    `since` and `charge` are those of the suspended grants, with one element for each of the rows.
+    """
+    size, unsaved_since = candidates.size.take(rows), np.minimum(now, candidates.unsaved_since.take(rows))
+    is_wide = size > BILLION
+    stop_s = np.minimum(now - unsaved_since, np.where(is_wide, inf, abs(since - unsaved_since)))
+    lost_s = np.where(candidates.can_suspend.take(rows), candidates.copy_s.take(rows), stop_s)
+    wait_s = _WAIT_FACTOR * lost_s * size / np.maximum(charge, 1)
+    wait_s[is_wide & (since + wait_s * (1 - _ROUNDING) > now)] = inf  # Its work grows faster than the wait.
+    return np.asarray(since + np.minimum(wait_s, _LONGEST_WAIT_S) * (1 - _ROUNDING))
 
 
 def describe(deferral: Deferral, queue: str, now: float) -> str:
@@ -78,5 +99,7 @@ def describe(deferral: Deferral, queue: str, now: float) -> str:
     action = f"{'Suspending' if deferral.suspends else 'Stopping'} {counted(deferral.victims, 'grant')}"
     if deferral.cause == "min_runtime":
         return f"{action} would make room, but a min_runtime puts that off for {left}."
+    if deferral.cause == "turnover":
+        return f"{action} would make room, but other work is likely to end sooner, so that is put off for {left}."
     lost = f"{format_duration(max(1, deferral.lost))} of GPU time"
     return f"{action} would make room, but lose {lost}; its wait will be worth that in {left}."

@@ -217,11 +217,16 @@ def rank(queue: Queue, entry: GrantAccount) -> Rank:
     """Return the queue's rank among its siblings, if `entry` is the first pending grant in it or below it."""
     use = queue.total[0].use - entry.nominated[0]
     share_used = use / queue.share[0] if queue.share[0] else inf
+    if entry.grant.suspension:  # Other work can take the next free GPU anywhere, and a suspended grant only its own.
+        share_used = -inf
     return Rank(_standing(queue, entry), -queue.spec.priority, share_used, entry.grant.created_at, entry.grant.number)
 
 
 def _standing(queue: Queue, entry: GrantAccount) -> int:
-    """Return the grant's standing in the queue. It is within quota if it is so in any one scope that it counts in."""
+    """Return the grant's standing in the queue. It is within quota if it is so in any one scope that it counts in.
+
+    A suspended grant counts as within its share. Work that passed it would soon have to be suspended for it in turn.
+    """
     if entry.grant.promised:  # A nominated grant is part of the queue's use already.
         amounts = entry.nominated
         use_after = [counter.use for counter in queue.total]
@@ -231,7 +236,8 @@ def _standing(queue: Queue, entry: GrantAccount) -> int:
     for scope, quota in enumerate(queue.quota):
         if use_after[scope] <= quota and (scope == 0 or amounts[scope]):
             return WITHIN_QUOTA
-    return WITHIN_SHARE if use_after[0] <= queue.share[0] + SLACK else ABOVE_SHARE
+    within_share = use_after[0] <= queue.share[0] + SLACK or entry.grant.suspension
+    return WITHIN_SHARE if within_share else ABOVE_SHARE
 
 
 def _parents_first(root: Queue) -> list[Queue]:

@@ -67,7 +67,15 @@ def book_reservations(
     for reservation in reservations:
         for slot in reservation.slots:
             if only is None or slot.host == only.name:
-                _book_slot(transaction, state.hosts[slot.host], slot, reservation.leaving, claimed)
+                host = state.hosts[slot.host]
+                if not (reservation.grant.suspension and _is_taken_whole(host, slot)):
+                    _book_slot(transaction, host, slot, reservation.leaving, claimed)
+
+
+def _is_taken_whole(host: Host, slot: Slot) -> bool:
+    """Whether other work has all of the GPU that a suspended grant reserves, so that it needs no placeholder."""
+    gpu = host.by_uuid.get(slot.devices[0].gpu)
+    return gpu is not None and gpu.mode == "exclusive" and bool(gpu.devices)
 
 
 def _book_slot(

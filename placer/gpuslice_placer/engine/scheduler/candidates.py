@@ -163,6 +163,8 @@ class Candidates:
         ruled_out &= self._bound_alike(entry)
         if candidate.may_move and not entry.planned:
             self._moves_untried &= ~ruled_out  # What may be moved depends on neither queue nor priority.
+            ruled_out[row] = True
+            self._preemptor.put_off_moves(ruled_out, self._now)
         ruled_out &= (pending.planned == entry.planned) & (pending.replica == pending.replica[row])
         ruled_out &= (pending.leaf == pending.leaf[row]) & (pending.priority <= pending.priority[row])
         ruled_out &= ~self._with_more_victims(entry)

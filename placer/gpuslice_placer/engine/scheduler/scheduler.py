@@ -27,6 +27,7 @@ from gpuslice_placer.engine.placement.solver import PlacementSolver
 from gpuslice_placer.engine.preemption import suspending
 from gpuslice_placer.engine.preemption.deferrals import Deferrals
 from gpuslice_placer.engine.preemption.preemptor import Preemptor
+from gpuslice_placer.engine.preemption.turnover import Turnover
 from gpuslice_placer.engine.preemption.victim_search import PreemptionPlan
 from gpuslice_placer.engine.preemption.worth import describe
 from gpuslice_placer.engine.queues.account import GrantAccount
@@ -63,6 +64,7 @@ class SavedState(NamedTuple):
     weights: dict[tuple[str, int], int]
     recent_preemptors: set[str]
     deferrals: Deferrals
+    turnover: Turnover
     host_choices: dict[str, HostChoice]
     unschedulable: list[GrantAccount]
     preemption_failed: list[GrantAccount]
@@ -168,6 +170,7 @@ class Scheduler:
             self.state.mark_service_dirty(grant.replica.service)
         self.future.account_changed(old, new)
         self.preemptor.candidates.on_change(grant.id, new)
+        self.preemptor.turnover.on_change(old, new, self.clock.now)
         if old and new and old.grant.checkpointed_at != grant.checkpointed_at and grant.request.preemptible:
             self.preemptor.deferrals.review_all()
             self._inputs_changed = True
@@ -397,6 +400,7 @@ class Scheduler:
             weights=self.admission.fair_share.saved_weights(),
             recent_preemptors=set(self.preemptor.eligibility.recent_preemptors),
             deferrals=self.preemptor.deferrals.copy(),
+            turnover=self.preemptor.turnover.copy(),
             host_choices=dict(self.admission.backfill.host_choices),
             unschedulable=pending.marked(pending.unschedulable),
             preemption_failed=pending.marked(pending.preemption_failed) if is_searching else [],
@@ -413,6 +417,7 @@ class Scheduler:
         self.admission.fair_share.restore_weights(saved.weights)
         self.admission.backfill.host_choices = saved.host_choices
         self.preemptor.eligibility.recent_preemptors = saved.recent_preemptors
+        self.preemptor.turnover = saved.turnover
         # A grant that is known not to fit takes no turn in fair order. That knowledge is old once a cycle is due.
         self.pending.unschedulable[:] = False if saved.cycle_is_due else self.pending.mask_of(saved.unschedulable)
         self._restore_searches(saved)

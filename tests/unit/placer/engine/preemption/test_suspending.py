@@ -57,12 +57,16 @@ def test_a_suspension_costs_the_time_to_copy_out_and_in(age, expected):
     assert states(bench, "old", "young") == expected
 
 
-def test_a_fair_share_waits_only_until_the_copy_is_worth_it():
+@pytest.mark.parametrize("started_at", [0, 9_999])
+def test_a_fair_share_waits_until_the_copy_is_worth_it_whatever_the_victims_age(started_at):
     bench = Bench(node(2), queues={"a": {"quota": 0}, "b": {"quota": 0}})
+    bench.at(started_at)
     bench.many("job", 2, queue="a", suspendable=True)
     bench.at(10_000)
     waiting = bench.acquire("other", queue="b", **SOFT)
     assert "Suspending 1 grant would make room, but lose 8s of GPU time" in waiting.reason.message
+    bench.until(10_079)
+    assert bench["other"].state == "pending"
     bench.until(10_080)
     assert states(bench, "job1", "other") == ["suspended", "active"]
 

@@ -1,0 +1,105 @@
+"""How a suspended grant gets its GPU back: whom it goes before, whom it may stop, and how seldom it searches."""
+
+from unittest.mock import patch
+
+import pytest
+
+from gpuslice_placer.engine.handlers import suspension as commands
+from tests.support.offline import SOFT, Bench, node
+
+JOB = {"suspendable": True, "wait": True}
+
+
+def suspend(bench, *names):
+    for name in names:
+        commands.suspend(bench.engine, bench[name], "ann")
+    bench.reconcile()
+
+
+def resume(bench, *names):
+    for name in names:
+        commands.resume(bench.engine, bench[name])
+    bench.reconcile()
+
+
+@pytest.mark.parametrize(("quota", "first"), [(0, "job"), (1, "other")])
+def test_of_other_queues_only_a_request_inside_its_quota_takes_its_gpu_when_that_comes_free(quota, first):
+    bench = Bench(node(2), queues={"a": {"quota": 0}, "b": {"quota": quota, "reclaim_after": "1h"}, "c": {"quota": 1}})
+    bench.acquire("neighbour", queue="a", **JOB)
+    bench.acquire("job", queue="a", **JOB)
+    suspend(bench, "job")
+    bench.acquire("holder", queue="c")
+    resume(bench, "job")
+    bench.acquire("other", queue="b", **SOFT)  # It is within its share, and the suspended grant is not.
+    bench.release("holder")
+    assert bench.active() == sorted([first, "neighbour"])
+
+
+def behind_wide_work(own_quota, other_quota):
+    """Return a fleet in which work with 2 GPUs has had those of `job` for an hour, and its queue has 2 newer GPUs."""
+    bench = Bench(node(2, "x"), node(2, "y"), queues={"a": {"quota": own_quota}, "b": {"quota": other_quota}})
+    bench.acquire("job", queue="a", hosts="x", **JOB)
+    suspend(bench, "job")
+    bench.acquire("wide", queue="b", hosts="x", gpus=2, **SOFT)
+    bench.at(3600)
+    bench.many("newer", 2, queue="b", **SOFT)
+    resume(bench, "job")
+    return bench
+
+
+def test_its_quota_stops_wide_work_that_borrows_at_once():
+    assert behind_wide_work(own_quota=1, other_quota=1).active("job") == ["job"]
+
+
+def test_it_waits_for_wide_work_that_only_newer_work_has_taken_over_its_quota():
+    bench = behind_wide_work(own_quota=1, other_quota=2)
+    bench.until(86400)
+    assert (bench["job"].state, bench.preemptions()) == ("suspended", 0)
+    assert bench.acquire(queue="a", wait=True).state == "active"  # The quota is still there for other work.
+    assert bench.active("wide") == ["wide"]
+
+
+def test_for_a_fair_share_the_stop_of_wide_work_counts_in_full():
+    bench = Bench(node(2), queues={"a": {"quota": 0}, "b": {"quota": 0}})
+    bench.acquire("job", queue="a", **JOB)
+    suspend(bench, "job")
+    bench.acquire("wide", queue="b", gpus=2, **SOFT)
+    bench.at(10)
+    resume(bench, "job")
+    bench.until(12 * 3600 + 9)
+    assert bench.active() == ["wide"]
+    bench.until(12 * 3600 + 10)
+    assert bench.active() == ["job"]
+
+
+def searches_during_events(bench):
+    preemptor = bench.engine.scheduler.preemptor
+    with patch.object(preemptor, "find_plan", wraps=preemptor.find_plan) as find_plan:
+        for _ in range(5):
+            bench.acquire("event", gpus=0, cpus=1, queue="a", preemptible=True)
+            bench.release("event")
+    return find_plan.call_count
+
+
+def test_events_cause_no_search_for_grants_whose_gpus_cannot_be_taken():
+    bench = Bench(node(8, "x"), node(1, "y"), queues={"a": {"quota": 8}, "b": {"quota": 8}, "c": {"quota": 0}})
+    bench.acquire("borrower", queue="c", hosts="y", preemptible=True)
+    names = [grant.name for grant in bench.many("job", 8, queue="a", **JOB)]
+    suspend(bench, *names)
+    bench.many("holder", 8, queue="b", **JOB)
+    resume(bench, *names)
+    assert (searches_during_events(bench), bench.active("job")) == (0, [])
+
+
+def test_a_failed_search_for_moves_is_repeated_only_after_a_while():
+    bench = Bench(node(8, count=4), node(1, "x"), node(1, "y"), queues={"a": {"quota": 34}})
+    bench.acquire("job", queue="a", hosts="x", **JOB)
+    suspend(bench, "job")
+    bench.acquire("holder", queue="a", hosts="x")
+    resume(bench, "job")
+    for number in range(1, 5):
+        bench.acquire(f"firm{number}", queue="a", hosts=f"n-{number}")
+        bench.many(f"on{number}-", 7 - (number == 1), queue="a", hosts=f"n-{number}", **SOFT)
+    bench.acquire("wide", queue="a", gpus=2, wait=True)  # Two GPUs are free, but nothing may leave its host.
+    assert searches_during_events(bench) == 0
+    assert bench.engine.scheduler.wake_at == 5
