@@ -82,12 +82,17 @@ class Submitter:
         """Really submit the requests and then undo that, so that the answer cannot differ from a real one."""
         scheduler = self._scheduler
         answers = None
+        scheduler.sync()
+        saved = scheduler.saved_state()
         # The scheduler's checkpoint restores nothing if an exception passes through it.
         with scheduler.checkpoint(), self._lifecycle.checkpoint(), suppress(OutOfSteps):
             grants, _ = self._create_grants(new)
             if any(grant.held for grant in grants):
                 self.settle_holds()
             answers = [self._dry_run_answer(self._latest(grant)) for grant in grants]
+        if not (saved.cycle_is_due or scheduler.overrun):
+            # The undoing has made a cycle due. Time has passed since the last, so that one might start or stop work.
+            scheduler.restore_state(saved)
         if answers is None:
             raise OutOfSteps
         return answers

@@ -4,6 +4,7 @@ import pytest
 
 from gpuslice_placer.engine.handlers import grants as operations
 from gpuslice_placer.engine.handlers import hosts
+from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_shared.base.errors import BadInput, Blocked
 from gpuslice_shared.spec.request import Request, Update
 from tests.support.offline import SOFT, Bench, node, outcome, places
@@ -234,3 +235,12 @@ def test_a_reservation_moves_on_while_the_work_in_its_way_is_still_being_prepare
     bench.engine.advance(600)
     assert bench["wide"].reason.starts_at == 4200
     assert outcome(bench.submit("short", time_limit="55m", wait=True)) == "preparing"
+
+
+def test_a_dry_run_among_waiters_makes_no_cycle_due():
+    bench = waiting_for_an_hour()
+    (answer,) = bench.engine.acquire([Submission(Request.parse({"time_limit": "10m"}), "bob")], dry_run=True)
+    assert answer.state == "active"
+    assert not bench.engine.scheduler.saved_state().cycle_is_due
+    bench.release("a")
+    assert bench.active() == ["wide"]
