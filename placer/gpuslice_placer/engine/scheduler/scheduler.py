@@ -543,7 +543,9 @@ class Scheduler:
         for entry in [entry for entry in self.accounts.nominated.values() if entry.grant.in_line]:
             fits = self._nominated_slots_fit(entry)
             exceeded = _limits_exceeded_by_nomination(entry)
-            if self.booked.in_the_way(entry.grant, entry.grant.promised):  # The victims took too long to exit.
+            # If the victims took too long to exit, the grant would run into another's booking, or outlast its own.
+            outlasts_booking = entry.in_booking and not self.booked.is_in_booking(entry.grant)
+            if outlasts_booking or self.booked.in_the_way(entry.grant, entry.grant.promised):
                 self.lifecycle.withdraw_nomination(entry.grant)
             elif fits and not exceeded and not self.accounts.is_forbidden(entry):
                 if entry.grant.suspension:

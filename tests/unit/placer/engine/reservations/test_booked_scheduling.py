@@ -336,3 +336,12 @@ def test_a_borrower_moves_into_booked_room_to_free_the_only_gpu_that_a_waiter_ma
     book(bench.state, start=0, host="b")
     bench.acquire("firm", wait=True, **BOB, **size)
     assert (places(bench["firm"]), places(bench["soft"])) == ([("a", 0)], [("b", 0)])
+
+
+@pytest.mark.parametrize(("exit_at", "expected"), [(HOUR, "active"), (1.5 * HOUR, "pending/quota")])
+def test_an_owner_needs_quota_if_its_borrower_exits_too_late_for_it_to_end_with_the_booking(exit_at, expected):
+    bench = booked(1, {"queues": NO_QUOTA}, start=0)
+    bench.acquire("soft", queue="lab", **BOB, preemptible=True)
+    assert bench.submit("mine", time_limit="1h", wait=True).promised
+    bench.at(exit_at)
+    assert outcome(bench["mine"]) == expected
