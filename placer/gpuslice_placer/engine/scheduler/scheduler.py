@@ -115,7 +115,12 @@ class Scheduler:
         self.decisions: list[Decision] | None = None  # A shadow engine logs its decisions here.
 
     def reconfigure(self, config: SchedulerConfig, future: FutureReservations) -> None:
-        """Rebuild all that depends on the config. Only the users' round robin and the usage history are kept."""
+        """Rebuild all that depends on the config.
+
+        Only the users' round robin, the usage history and the protection of recent preemptors are kept.
+        """
+        is_same_work = self.config_version > 0 and self._workload() == self._last_workload
+        protected = self.preemptor.eligibility.recent_preemptors if is_same_work else None
         self.config = config
         self.config_version += 1
         self.future = future
@@ -132,6 +137,10 @@ class Scheduler:
         self._last_workload: object = None  # What `_workload` returned before the last cycle.
         self._resume_searches_at = inf  # It is finite while a series of searches is spread over several cycles.
         self._restart_searches = False  # A trigger fired during that series, so its early failures may be outdated.
+        if protected:
+            self.sync()  # Opening the accounts anew must not count as work that has come.
+            self._last_workload = self._workload()
+            self.preemptor.eligibility.recent_preemptors = protected
 
     @property
     def wake_at(self) -> float:

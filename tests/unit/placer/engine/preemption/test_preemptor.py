@@ -301,3 +301,14 @@ def test_work_that_new_rules_would_not_start_again_is_not_moved_and_gets_a_time_
     assert outcome(bench.acquire("urgent", priority=90, wait=True)) == "active"
     (name,) = stopped(bench)
     assert (bench[name].state, bench[name].request.time_limit) == ("active", 86400)
+
+
+def test_a_reload_keeps_the_protection_of_a_grant_that_has_just_had_others_stopped():
+    bench = Bench(node(1))
+    bench.acquire("low", priority=10, **SOFT)
+    high = bench.acquire("high", priority=50, **SOFT)
+    bench.engine.reconfigure(SchedulerConfig.parse({"reserve_after": "1h"}))
+    bench.reconcile()
+    assert bench.engine.scheduler.saved_state().recent_preemptors == {high.id}
+    bench.acquire("highest", priority=90, **SOFT)
+    assert bench.active() == ["highest"]
