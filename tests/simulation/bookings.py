@@ -90,6 +90,10 @@ class Bookings:
             self._check_charges(changes)
 
     def _check_messages(self, changes, stored):
+        # A repeated call makes a booking anew if the first one is over by then, perhaps within one commit.
+        for name, (before, booking) in changes.bookings.items():
+            if before and booking and before.created_at != booking.created_at:
+                self._warned.discard(name)
         for message in changes.notifications:
             if message.subject == "A booking cannot be kept":
                 name = message.body.split()[2]
@@ -98,7 +102,6 @@ class Bookings:
                 self._world.seen["booking that cannot be kept"] += 1
             elif message.subject == "A booking can be kept again":
                 self._warned.remove(message.body.split()[2])
-        # A repeated call makes a booking anew if the first one is over by then.
         self._warned &= {name for name, booking in stored.items() if booking.room.told}
         assert {name for name, booking in stored.items() if booking.problem} <= self._warned, "an owner was not told"
 
