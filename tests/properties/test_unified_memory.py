@@ -174,3 +174,10 @@ def test_host_memory_does_not_take_what_is_reserved_for_a_gpu(isolation):
     assert bench.acquire(gpus=0, host_memory="10G").state == "active"
     bench.until(3601)
     assert bench["big"].state == "active"
+
+
+def test_a_whole_gpu_with_a_size_fits_in_less_than_half_of_the_pool():
+    bench = Bench(SPARK)
+    bench.acquire(gpus=0, host_memory="55G")
+    assert bench.acquire().state == "refused"
+    assert bench.acquire(memory="18G", isolation="exclusive", host_memory="10G").state == "active"

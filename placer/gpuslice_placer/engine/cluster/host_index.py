@@ -26,6 +26,8 @@ CELLS = 1000  # Prices are tabulated by thousandths of a GPU, which are called c
 # The least demanding share and whole GPU. The filters are asked about them to learn what a GPU could serve at all.
 _ANY_SHARE = SlotDemand(gpus=1, modes=("timeslice",), memory_mib=1)
 _ANY_WHOLE = SlotDemand(gpus=1, modes=("exclusive",))
+# Of unified memory, a whole GPU without a size needs half, so one that names a size can be less demanding.
+_ANY_WHOLE_UNIFIED = _ANY_WHOLE._replace(memory_mib=1)
 _PER_GPU_STEPS = 3  # What one call of `HostIndex.per_gpu` usually costs, as for MIG or MPS.
 _MAX_CACHED_COLUMNS = 256
 _NEVER = 2**40  # A size in MiB that no GPU has.
@@ -453,7 +455,8 @@ class HostIndex:
         mode = gpu.mode
         free = gpu.free_mib
         kind = arrays.kind.item(at)
-        offers_whole = mode is None and filters.check_device(gpu, _ANY_WHOLE, "exclusive") is None
+        any_whole = _ANY_WHOLE_UNIFIED if gpu.unified else _ANY_WHOLE
+        offers_whole = mode is None and filters.check_device(gpu, any_whole, "exclusive") is None
         offers_share = mode != "exclusive" and filters.check_device(gpu, _ANY_SHARE, "timeslice") is None
         # A GPU that takes no work is priced as if it were full.
         free_cells = 0 if filters.check_gpu_health(gpu) else cell(free, gpu.usable_mib)
