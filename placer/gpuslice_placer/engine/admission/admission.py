@@ -193,6 +193,8 @@ class Admission:
         starts only after the grant's time limit has passed is left out.
         """
         found = self.reservations(hosts, now, before=entry)
+        if found and any(queue.model_quotas for queue in entry.leaf.path):
+            found = [each for each in found if not self._passes_by_model_quota(entry, each)]
         replica = entry.grant.replica
         if replica and replica.service in self.future.protected_services:
             # Jobs only have this service's room while it does not need it, so a waiting job cannot hold that room.
@@ -207,6 +209,21 @@ class Admission:
             rows = self.accounts.state.host_index.rows
             found += [each for each in future if any(hosts >> rows[slot.host] & 1 for slot in each.slots)]
         return [each for each in found if now + entry.max_hold > each.starts_at]
+
+    def _passes_by_model_quota(self, entry: GrantAccount, reservation: Reservation) -> bool:
+        """Whether the grant would be inside a model's quota on the reserved GPUs, and their waiter would borrow.
+
+        A grant that takes any model is charged for none until it is placed. A gang might then get several models.
+        """
+        if len(entry.demand.members) > 1 or entry.grant.promised or entry.grant.suspension:
+            return False
+        accounts = self.accounts
+        by_slot = [
+            accounts.capacity.amounts(accounts.state.hosts[each.host], each.devices) for each in reservation.slots
+        ]
+        reserved = [sum(in_scope) for in_scope in zip(*by_slot, strict=True)]
+        amounts = [entry.requested[0] if 0 < amount == reserved[0] else 0 for amount in reserved]
+        return bool(reserved[0]) and passes_reservation_of(entry, accounts.entries[reservation.grant.id], amounts)
 
     def reservations(
         self, hosts: int, now: float, before: GrantAccount | None = None, among: Array | None = None

@@ -52,13 +52,13 @@ def is_guaranteed(leaf: Queue, amounts: Sequence[int], against: Queue) -> bool:
     return guaranteed
 
 
-def passes_reservation_of(entry: GrantAccount, other: GrantAccount) -> bool:
+def passes_reservation_of(entry: GrantAccount, other: GrantAccount, amounts: Sequence[int] | None = None) -> bool:
     """Whether `entry` is pending inside its quota, while the pending grant `other` would borrow from its queue.
 
     Nothing is reserved for `other` against `entry` then, even if it is ahead in fair order. If it ran, `entry` could
-    reclaim from it.
+    reclaim from it. `amounts` is the charge of `entry`, by default the least that it can be.
     """
-    amounts = entry.nominated if entry.grant.promised else entry.requested
+    amounts = amounts or (entry.nominated if entry.grant.promised else entry.requested)
     return (
         entry.grant.in_line
         and is_guaranteed(entry.leaf, amounts, other.leaf)

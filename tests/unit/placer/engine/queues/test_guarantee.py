@@ -139,3 +139,14 @@ def test_no_start_is_promised_by_the_time_limit_of_work_on_a_host_that_is_down()
     assert bench.acquire("next", queue="q", wait=True).reason.starts_at == 3600
     take_out(bench, slot.host, "down")
     assert bench["next"].reason.starts_at is None
+
+
+@pytest.mark.parametrize(("model", "expected"), [("X", "active"), ("Y", "pending/reserved")])
+def test_a_request_for_any_model_passes_a_borrowers_reservation_on_the_model_of_its_quota(model, expected):
+    other = {"name": "y", "gpu": {"model": "Y", "memory": "10GiB"}, "gpus": 1}
+    queues = {"guest": {"priority": 1}, "firm": {"quota": 1}, "owner": {"quota": 1, "models": {model: 1}}}
+    bench = Bench(node(3, "x"), other, queues=queues)
+    bench.acquire("firm", queue="firm", hosts="x", time_limit="1h")
+    bench.acquire("first", queue="owner", hosts="y", time_limit="1h")
+    bench.acquire("wide", queue="guest", gpus=3, time_limit="1h", **SOFT)
+    assert outcome(bench.acquire("second", queue="owner", **SOFT)) == expected
