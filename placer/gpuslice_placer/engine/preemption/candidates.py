@@ -51,7 +51,7 @@ class CandidateIndex(ColumnTable):
     suspendable = column(bool)  # It has asked to be suspended rather than stopped.
     can_suspend = column(bool)  # Nothing keeps it from that, as of the last `check_suspensions`.
     retry_at = column(float)  # When it may be suspended again after a failure.
-    copy_s = column(float)  # The time to copy its GPU state out and in, as of that same call.
+    copy_s = column(float)  # The time to copy its GPU state out and in, as of that same call. It is 0 before one.
     _suspends = column(bool)  # See `suspending`.
     memory_left = column(np.int64)  # What its host would have to spare, in MiB, beside the copies of all its rows.
     crowded = column(bool)  # Its host has so many slots that their number might keep work off it.
@@ -148,6 +148,7 @@ class CandidateIndex(ColumnTable):
             if grant.suspends_for_others:
                 self.suspendable[row] = True
                 self.retry_at[row] = suspension.retry_at(grant)
+                self.copy_s[row] = 0
                 self._suspendable_on.setdefault(name, set()).add(row)
                 self._checked.pop(name, None)
 

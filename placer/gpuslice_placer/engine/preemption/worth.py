@@ -50,9 +50,9 @@ def worth_it_at(
     A victim counts for no more than the time between its start, or its last checkpoint, and the start of the wait.
     Otherwise the work to be lost would grow faster than the wait, which could then never catch up.
 
-    A suspension counts in full, since the copy takes as long however young the victim is. For a grant that is itself
-    suspended, so does the stop of work with several GPUs. Having no choice of victims, it would often lose far more
-    than it gains.
+    That cap has two exceptions. A victim that is suspended counts for its whole `copy_s`, since the copy takes as long
+    however young it is. And if the pending grant is itself suspended, a victim with several GPUs counts for all its
+    unsaved work. Such a grant has no choice of victims, and would often cost the fleet far more than it gains.
     """
     since = incoming.grant.waits_since
     gpus = incoming.requested[0] / BILLION or 1  # A request without GPUs counts as one for a whole GPU.
@@ -77,14 +77,17 @@ def worth_it_at(
 def earliest_worth_it(candidates: CandidateIndex, rows: Array, since: Array, charge: Array, now: float) -> Array:
     """Return a lower bound on `worth_it_at` for each row's candidate as a victim of a suspended grant.
 
-    `since` and `charge` are those of the suspended grants, with one element for each of the rows.
+    `since` and `charge` are those of the suspended grants, with one element for each of the rows. A suspendable
+    candidate counts as the cheaper of a stop and a suspension, unless the last search found that it can be suspended.
     """
     size, unsaved_since = candidates.size.take(rows), np.minimum(now, candidates.unsaved_since.take(rows))
     is_wide = size > BILLION
     stop_s = np.minimum(now - unsaved_since, np.where(is_wide, inf, abs(since - unsaved_since)))
-    lost_s = np.where(candidates.can_suspend.take(rows), candidates.copy_s.take(rows), stop_s)
+    suspend_s = np.where(candidates.suspendable.take(rows), candidates.copy_s.take(rows), inf)
+    lost_s = np.where(candidates.can_suspend.take(rows), suspend_s, np.minimum(stop_s, suspend_s))
     wait_s = _WAIT_FACTOR * lost_s * size / np.maximum(charge, 1)
-    wait_s[is_wide & (since + wait_s * (1 - _ROUNDING) > now)] = inf  # Its work grows faster than the wait.
+    # A wide victim's unsaved work grows faster than the wait, so a stop that is not yet worth it will not become so.
+    wait_s[is_wide & (since + wait_s * (1 - _ROUNDING) > now)] = inf
     return np.asarray(since + np.minimum(wait_s, _LONGEST_WAIT_S) * (1 - _ROUNDING))
 
 

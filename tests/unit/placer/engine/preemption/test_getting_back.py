@@ -103,3 +103,15 @@ def test_a_failed_search_for_moves_is_repeated_only_after_a_while():
     bench.acquire("wide", queue="a", gpus=2, wait=True)  # Two GPUs are free, but nothing may leave its host.
     assert searches_during_events(bench) == 0
     assert bench.engine.scheduler.wake_at == 5
+
+
+def test_old_suspendable_work_counts_as_a_copy_even_before_any_search_has_looked_at_it():
+    bench = Bench(node(2), queues={"a": {"quota": 0}, "b": {"quota": 0}})
+    bench.acquire("job", queue="a", **JOB)
+    suspend(bench, "job")
+    bench.many("old", 2, queue="b", **JOB)
+    bench.at(3600)
+    resume(bench, "job")
+    assert bench["job"].reason.message.endswith("lose 8s of GPU time; its wait will be worth that in 1m20s.")
+    bench.until(3680)
+    assert bench.active("job") == ["job"]
