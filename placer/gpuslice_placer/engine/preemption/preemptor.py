@@ -195,7 +195,7 @@ class Preemptor:
             plan = self._search.cheapest(incoming, others, now, immediate_plan)
             due = worth_it_at(incoming, plan.victims, plan.suspended, now) if plan else inf
             if plan and due <= now:
-                return self._unless_room_comes_sooner(context, plan, now)
+                return self._unless_put_off_for_turnover(context, plan, now)
             # Protecting young work must not shift the stop to older work, so such a stop must be worth it too.
             if immediate_plan or not plan:
                 protection = self._protection(incoming, immediate + others if plan else immediate, plan, now)
@@ -210,7 +210,7 @@ class Preemptor:
         if plan is None:
             return NoPlan(context.reservations, self._cannot_suspend(incoming, in_the_way, now))
         if immediate_plan:
-            return self._unless_room_comes_sooner(context, plan, now)
+            return self._unless_put_off_for_turnover(context, plan, now)
         review_at = self._review_at(incoming, due, now)
         lost = lost_work(plan.victims, plan.suspended, now)
         deferral = Deferral("worth", due, review_at, len(plan.victims), lost, plan.only_suspends)
@@ -228,16 +228,44 @@ class Preemptor:
                 return True
         return False
 
-    def _unless_room_comes_sooner(
+    def _unless_put_off_for_turnover(
         self, context: PreemptionContext, plan: PreemptionPlan, now: float
     ) -> PreemptionPlan | NoPlan:
-        """Return a plan that is due, or its deferral by the rule of turnover."""
-        until = self.turnover.suspends_at(context.incoming, plan)
-        if until <= now:
+        """Return a plan that is otherwise due, unless the rule of turnover puts it off.
+
+        That may be for the grant's own sake, or because a request ahead of it is waiting to take the same victims.
+        """
+        incoming, pending = context.incoming, self._admission.pending
+        usable_hosts = pending.usable_hosts(pending.rows[incoming.grant.id])
+        host_rows = self._accounts.state.host_index.rows
+
+        def may_use(host: str) -> bool:
+            return host in host_rows and bool(usable_hosts >> host_rows[host] & 1)
+
+        victims = tuple(entry.grant.id for entry in plan.victims)
+        until = self.turnover.put_off_until(incoming, plan, may_use)
+        if until > now:
+            review_at = until if len(self.candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED else now
+            deferral = Deferral("turnover", until, review_at, len(victims), suspends=plan.only_suspends, spared=victims)
+        elif (until := self._spared_until(incoming, victims)) > now:
+            deferral = Deferral("earlier_request", until, now, len(victims), suspends=plan.only_suspends)
+        else:
             return plan
-        review_at = until if len(self.candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED else now
-        deferral = Deferral("turnover", until, review_at, len(plan.suspended), suspends=True)
         return NoPlan(context.reservations, deferral)
+
+    def _spared_until(self, incoming: GrantAccount, victims: tuple[str, ...]) -> float:
+        """Return until when the rule of turnover spares any of these victims for another request, or minus infinity.
+
+        A series of searches goes in fair order, so its deferrals so far are of requests that are ahead. Only those that
+        arrived no later count, so that a stream of new ones cannot prolong the wait.
+        """
+        entries, since = self._accounts.entries, incoming.grant.waits_since
+        until = -inf
+        for grant_id, deferral in self.deferrals.current.items():
+            other = entries.get(grant_id) if any(each in victims for each in deferral.spared) else None
+            if other and other is not incoming and other.grant.waits_since <= since:
+                until = max(until, deferral.until)
+        return until
 
     def _cannot_suspend(
         self, incoming: GrantAccount, in_the_way: tuple[GrantAccount, ...], now: float

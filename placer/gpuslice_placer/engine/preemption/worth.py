@@ -24,7 +24,9 @@ _ROUNDING = 1e-9  # A lower bound is shrunk by this part, lest rounding lift it 
 class Deferral(NamedTuple):
     """A stop that would make room for a pending grant, and that is put off."""
 
-    cause: Literal["worth", "min_runtime", "reclaim_after", "turnover", "cannot_suspend", "cannot_stop"]
+    cause: Literal[
+        "worth", "min_runtime", "reclaim_after", "turnover", "earlier_request", "cannot_suspend", "cannot_stop"
+    ]
     until: float  # When the stop is made, if nothing changes.
     review_at: float  # Until then, no search for a stop that must be worth it is repeated.
     victims: int = 0
@@ -32,6 +34,7 @@ class Deferral(NamedTuple):
     suspends: bool = False  # Whether all of them would be suspended.
     obstacle: str = ""  # For `cannot_suspend` and `cannot_stop`, a clause that says why.
     running_on: tuple[str, ...] = ()  # For the same two, the ids of the grants that would have made room.
+    spared: tuple[str, ...] = ()  # For `turnover`, the ids of the victims, which no later request may take meanwhile.
 
 
 def lost_work(victims: Sequence[GrantAccount], copy_s: Mapping[str, float], now: float) -> float:
@@ -104,5 +107,7 @@ def describe(deferral: Deferral, queue: str, now: float) -> str:
         return f"{action} would make room, but a min_runtime puts that off for {left}."
     if deferral.cause == "turnover":
         return f"{action} would make room, but other work is likely to end sooner, so that is put off for {left}."
+    if deferral.cause == "earlier_request":
+        return f"{action} would make room, but an earlier request may need that room, so that is put off for {left}."
     lost = f"{format_duration(max(1, deferral.lost))} of GPU time"
     return f"{action} would make room, but lose {lost}; its wait will be worth that in {left}."

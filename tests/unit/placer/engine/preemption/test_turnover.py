@@ -63,3 +63,43 @@ def test_a_shadow_engine_waits_too():
     bench.acquire("urgent", **URGENT)
     Shadowed(bench).settle()
     assert bench.active() == ["job0", "next"]
+
+
+@pytest.mark.parametrize(("hosts", "state"), [("x", "active"), ("x,y", "pending")])
+def test_only_ends_on_hosts_that_it_may_use_count(hosts, state):
+    bench = Bench(node(1, "x"), node(1, "y"))
+    bench.acquire("job", hosts="x", suspendable=True)
+    bench.acquire("short")
+    bench.release("short")
+    bench.acquire("next")
+    assert bench.acquire(hosts=hosts.split(","), **URGENT).state == state
+
+
+def test_it_does_not_wait_for_room_that_its_limit_would_keep_it_from():
+    bench = Bench(node(2), queues={"a": {"quota": 1, "limit": 1}, "b": {"quota": 1}})
+    bench.acquire("job", queue="a", suspendable=True)
+    bench.acquire("short", queue="b")
+    bench.release("short")
+    assert bench.acquire(queue="a", **URGENT).state == "active"
+
+
+def test_a_later_request_does_not_take_its_victim_meanwhile():
+    bench = after_an_end(95)
+    bench.release("next")
+    bench.acquire("firm")
+    bench.at(106)
+    bench.acquire("urgent", priority=90, wait=True)
+    bench.at(110)  # The last end is now too long ago for a new request to wait by itself.
+    message = bench.acquire("later", memory="5GiB", **URGENT).reason.message
+    assert message.endswith("but an earlier request may need that room, so that is put off for 4s.")
+    bench.until(114)
+    assert bench.active() == ["firm", "urgent"]
+
+
+def test_the_reason_counts_the_victims_that_would_be_stopped_too():
+    bench = Bench(node(2))
+    bench.acquire("short", gpus=2)
+    bench.release("short")
+    bench.acquire("job", suspendable=True)
+    bench.acquire("soft", preemptible=True)
+    assert "Stopping 2 grants would make room" in bench.acquire(gpus=2, **URGENT).reason.message
