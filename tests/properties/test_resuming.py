@@ -73,8 +73,8 @@ def check_the_shortcuts(bench):
         others = suspended[suspended != row]
         ahead = [other for other in others if admission.first(np.isin(every_row, [row, other]), now) is not entry]
         assert admission._ahead_of(entry, suspended, now).tolist() == ahead
-    if possible := preemptor._prospects_at_any_time(now):
-        searched = preemptor.prospects(now)
+    if possible := preemptor.prospects.at_any_time(now):
+        searched = preemptor.prospects.due(now)
         for row in np.flatnonzero((possible.evictions | possible.moves) & ~(searched.evictions | searched.moves)):
             with preemptor.checkpoint():
                 found = preemptor.find_plan(pending.entries[row], now, may_move=bool(possible.moves[row]))

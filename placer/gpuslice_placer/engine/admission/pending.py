@@ -70,7 +70,7 @@ class PendingIndex(ColumnTable):
     since = column(float)  # When its present wait began.
     time_limit = column(float)  # Infinite if it has none.
     max_hold = column(float)  # Its time limit and its grace. Infinite if it has no time limit.
-    moves_retry_at = column(float)  # Until then, no moves are searched for it. See `Preemptor.put_off_moves`.
+    moves_retry_at = column(float)  # Its searches leave out moves until then. See `ProspectFinder.put_off_moves`.
 
     alive = column(bool)  # The row holds a pending grant.
     allowed = column(bool)  # Its time has come, and its queue would let it start if nothing else ran.

@@ -21,9 +21,11 @@ suspendable, and a *victim* is a candidate that is chosen. Victims are chosen in
    beside the reservations. A reclaim must respect both sides' fair shares, and every moved grant must find a new place
    (`consolidation.py`).
 5. `worth.py` puts the stop off until the incoming grant has waited long enough, unless a quota or a priority demands
-   it. `turnover.py` puts a suspension off briefly on a busy fleet. `deferrals.py` remembers what was put off.
+   it. `turnover.py` puts a suspension off briefly where other work is likely to end sooner. `deferrals.py` remembers
+   what was put off.
 
-A suspended grant is searched for only when the work on its own GPU might be taken (`resume_prospects.py`).
+A search is costly, so `prospects.py` first rules out the pending grants that none can help. For a suspended grant, the
+work on its own GPU decides that (`resume_prospects.py`).
 
 A replica that requests wait for is no candidate; see `serving/awaited.py`.
 Nor are idle grants. The search takes them all as gone, and those in the way are then added to the plan.

@@ -2,6 +2,12 @@
 
 from gpuslice_placer.engine.preemption.worth import Deferral
 
+# With more candidates than this, a search that stopped nothing is not repeated at each event. It is *reviewed* only
+# once the wait has grown by the given part, or by the given time if that is more.
+MAX_ROWS_ALWAYS_SEARCHED = 24
+REVIEW_PART = 0.25
+MIN_REVIEW_S = 5.0
+
 
 class Deferrals:
     """What the latest searches for victims have put off. It serves explanations, and saves repeating those searches."""

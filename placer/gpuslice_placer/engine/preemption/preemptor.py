@@ -9,45 +9,20 @@ import numpy as np
 
 from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.admission.idle_room import IdleRoom
-from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.preemption.candidates import CandidateIndex
-from gpuslice_placer.engine.preemption.clearable import ClearableGpus
 from gpuslice_placer.engine.preemption.costs import cost_of_less_work
-from gpuslice_placer.engine.preemption.deferrals import Deferrals
+from gpuslice_placer.engine.preemption.deferrals import MAX_ROWS_ALWAYS_SEARCHED, MIN_REVIEW_S, REVIEW_PART, Deferrals
 from gpuslice_placer.engine.preemption.eligibility import Attempt, Eligibility
 from gpuslice_placer.engine.preemption.plan_search import PlanSearch, cost_of
-from gpuslice_placer.engine.preemption.policies import (
-    Preempt,
-    PreemptionContext,
-    reclaimable_by_queue,
-)
-from gpuslice_placer.engine.preemption.resume_prospects import search_times
+from gpuslice_placer.engine.preemption.policies import Preempt, PreemptionContext
+from gpuslice_placer.engine.preemption.prospects import ProspectFinder
 from gpuslice_placer.engine.preemption.suspending import why_not_suspended
 from gpuslice_placer.engine.preemption.turnover import Turnover
 from gpuslice_placer.engine.preemption.victim_search import PreemptionPlan, copy_times
 from gpuslice_placer.engine.preemption.worth import Deferral, lost_work, worth_it_at
 from gpuslice_placer.engine.queues.account import GrantAccount
-from gpuslice_placer.engine.queues.capacity import SLACK
-from gpuslice_placer.engine.queues.guarantee import (
-    borrowers_by_queue,
-    unused_quota_by_queue,
-)
 from gpuslice_placer.engine.queues.reservation import Reservation
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction
-from gpuslice_placer.engine.queues.tree import UNBOUNDED
-
-# With more candidates than this, a search whose stop was not worth it is not repeated at each event, but only once
-# the wait has grown by the given part, or by the given time if that is more.
-_MAX_ROWS_ALWAYS_SEARCHED = 24
-_REVIEW_PART = 0.25
-_MIN_REVIEW_S = 5.0
-
-
-class Prospects(NamedTuple):
-    """Masks over the `PendingIndex` of the grants that a search might help. They mark too many, never too few."""
-
-    evictions: Array  # By reclaiming or preempting.
-    moves: Array  # By consolidating.
 
 
 class NoPlan(NamedTuple):
@@ -65,12 +40,11 @@ class Preemptor:
         self._admission = admission
         self._accounts = admission.accounts
         self.candidates = CandidateIndex(admission.accounts, admission.pending.gpu_numbers)
-        self._clearable = ClearableGpus(admission.accounts.state, by_preempting=True)
-        self._clearable_if_idle = ClearableGpus(admission.accounts.state, by_preempting=False)
         self.idle_room = IdleRoom(admission)
         self.wake_at = inf  # When a candidate that was passed over loses its protection, or a deferral ends.
         self.eligibility = Eligibility(admission, self.candidates, self._wake_by)
         self._search = PlanSearch(admission, self.candidates, self.eligibility)
+        self.prospects = ProspectFinder(admission, self.candidates, self.eligibility, self._wake_by)
         self.deferrals = Deferrals()
         self.turnover = Turnover()
 
@@ -112,22 +86,11 @@ class Preemptor:
             return None
         return found._replace(evicted=found.evicted + idle)
 
-    def may_displace(self) -> Array | None:
-        """Mark the pending grants that might fit in place of idle ones, or return None if no grant is idle."""
-        pending = self._admission.pending
-        if not self._accounts.idle:
-            return None
-        mask = pending.within_limits() & ~(pending.nominated | pending.left_out)
-        mask &= pending.charge <= self.eligibility.free_soon() + SLACK
-        if most_needed := int(pending.whole_gpus[mask].max(initial=0)):
-            mask &= pending.whole_gpus <= self._clearable_if_idle.most_on_one_host(enough=most_needed)
-        return np.asarray(mask)
-
     def deferral_of(self, incoming: GrantAccount, now: float) -> Deferral | None:
         """Search for the stop that is put off for the grant, if there is one. This changes nothing."""
         wake_at = self.wake_at
         try:
-            prospects, row = self._prospects_at_any_time(now), self._admission.pending.rows[incoming.grant.id]
+            prospects, row = self.prospects.at_any_time(now), self._admission.pending.rows[incoming.grant.id]
             if not (prospects and (prospects.evictions[row] or prospects.moves[row])):
                 return None
             with self.checkpoint():
@@ -217,7 +180,7 @@ class Preemptor:
         return NoPlan(context.reservations, deferral)
 
     def _is_room_coming_free(self) -> bool:
-        """Whether work is leaving, other than work that is suspending and whose whole GPU is promised already."""
+        """Whether any leaving work may free room. A suspension frees none if its whole GPU is promised to a request."""
         nominations = self._accounts.state.nominations
         for entry in self._accounts.leaving.values():
             slot = entry.grant.slots[0]
@@ -245,7 +208,7 @@ class Preemptor:
         victims = tuple(entry.grant.id for entry in plan.victims)
         until = self.turnover.put_off_until(incoming, plan, may_use)
         if until > now:
-            review_at = until if len(self.candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED else now
+            review_at = until if len(self.candidates.rows) > MAX_ROWS_ALWAYS_SEARCHED else now
             deferral = Deferral("turnover", until, review_at, len(victims), suspends=plan.only_suspends, spared=victims)
         elif (until := self._spared_until(incoming, victims)) > now:
             deferral = Deferral("earlier_request", until, now, len(victims), suspends=plan.only_suspends)
@@ -282,9 +245,9 @@ class Preemptor:
 
     def _review_at(self, incoming: GrantAccount, until: float, now: float) -> float:
         """Return when to repeat a search whose stop is put off until that time."""
-        if len(self.candidates.rows) <= _MAX_ROWS_ALWAYS_SEARCHED:
+        if len(self.candidates.rows) <= MAX_ROWS_ALWAYS_SEARCHED:
             return now
-        return min(until, now + max(_MIN_REVIEW_S, _REVIEW_PART * (now - incoming.grant.waits_since)))
+        return min(until, now + max(MIN_REVIEW_S, REVIEW_PART * (now - incoming.grant.waits_since)))
 
     def _open_actions(self, incoming: GrantAccount, now: float) -> tuple[PreemptionContext, list[Attempt]]:
         """Return the context for the grant's search, and the attempts to evict that are open to it."""
@@ -335,79 +298,6 @@ class Preemptor:
                     self.deferrals.protected[incoming.grant.id] = deferral
                     return deferral
         return None
-
-    def prospects(self, now: float) -> Prospects | None:
-        """Mark the pending grants for which `find_plan` is worth calling. Return None if nothing may be evicted."""
-        prospects = self._prospects_at_any_time(now)
-        if prospects is None:
-            return None
-        pending = self._admission.pending
-        if not pending.suspended.any():
-            return prospects
-        resting = prospects.moves & (pending.moves_retry_at > now)
-        self._wake_by(float(pending.moves_retry_at[resting].min(initial=inf)))
-        prospects.moves[resting] = False
-        rows = np.flatnonzero((prospects.evictions | prospects.moves) & pending.suspended)
-        if len(rows):
-            times = search_times(self._admission, self.candidates, rows, prospects.moves, now)
-            later = times > now
-            self._wake_by(float(np.ceil(times[later].min(initial=inf))))  # One cycle serves all of that second.
-            prospects.evictions[rows[later]] = prospects.moves[rows[later]] = False
-        return prospects
-
-    def put_off_moves(self, mask: Array, now: float) -> None:
-        """Search for no moves for the marked pending grants for a while, since such a search has just failed.
-
-        That is only done while suspended grants wait. They reserve the GPUs that come free for them, so the fleet
-        often seems to have room for moves and seldom has.
-        """
-        pending = self._admission.pending
-        if len(self.candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED and pending.suspended.any():
-            mask = mask & (pending.moves_retry_at <= now)
-            retry_at = now + np.maximum(_MIN_REVIEW_S, _REVIEW_PART * (now - pending.since[mask]))
-            pending.moves_retry_at[mask] = np.ceil(retry_at / _MIN_REVIEW_S) * _MIN_REVIEW_S  # Many share a cycle.
-
-    def _prospects_at_any_time(self, now: float) -> Prospects | None:
-        """Return `prospects` with all the suspended grants, even those whose stops are sure to be put off."""
-        pending, candidates = self._admission.pending, self.candidates
-        if not candidates.sync():
-            return None
-        unprotected = self.eligibility.without_recent_preemptors(candidates.alive)
-        lowest = candidates.lowest_priorities(unprotected)
-        evictions = pending.priority > lowest.take(pending.queue)
-        for scope in self._scopes_above_share(lowest < UNBOUNDED, now):
-            evictions |= pending.charge <= reclaimable_by_queue(self._accounts.table, scope).take(pending.queue)
-        table = self._accounts.table
-        with_candidates = candidates.queue[candidates.alive]
-        if len(self._accounts.tree.queues) > 1 and borrowers_by_queue(table).take(with_candidates).any():
-            evictions |= pending.charge <= unused_quota_by_queue(table).take(pending.queue)
-        if self._admission.future.protected_services:
-            evictions |= pending.replica
-        may_preempt = pending.allowed & pending.waits & ~pending.nominated
-        # A cordoned host counts for what runs on it. Each suspension there thus changes the fleet's capacity, which
-        # ends the protection of recent preemptors, so two grants could suspend each other for ever.
-        may_preempt &= ~pending.suspended_on_closed_hosts()
-        # Moves free neither capacity nor quota in total, so there must be enough of both already.
-        moves = may_preempt & (pending.charge <= self.eligibility.free_soon() + SLACK)
-        if moves.any() and (candidates.movable & unprotected).any():
-            moves &= pending.within_limits()
-        else:
-            moves[:] = False
-        evictions &= may_preempt
-        if most_needed := int(pending.whole_gpus[evictions | moves].max(initial=0)):
-            might_fit = pending.whole_gpus <= self._clearable.most_on_one_host(enough=most_needed)
-            return Prospects(evictions & might_fit, moves & might_fit)
-        return Prospects(evictions, moves)
-
-    def _scopes_above_share(self, leaves: Array, now: float) -> list[int]:
-        """Return the quota scopes in which any of the marked queues uses more than its fair share."""
-        tree = self._accounts.tree
-        if len(tree.queues) <= 1:
-            return []
-        self._admission.fair_share.update(now)
-        table = self._accounts.table
-        above_share = (table.use > table.share + SLACK) & leaves
-        return [scope for scope, queues in enumerate(above_share) if queues.any()]
 
 
 def _cannot_stop(holders: tuple[GrantAccount, ...], now: float) -> Deferral:

@@ -8,7 +8,7 @@ import numpy as np
 from gpuslice_placer.engine.admission.admission import Admission, Blocker
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.demand import BILLION
-from gpuslice_placer.engine.preemption.preemptor import Preemptor, Prospects
+from gpuslice_placer.engine.preemption.prospects import ProspectFinder, Prospects
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.guarantee import unused_quota, unused_quota_by_queue
 from gpuslice_placer.engine.queues.reservation import Reservation
@@ -46,10 +46,10 @@ class Candidates:
     Every mask has one element for each row of the `PendingIndex`.
     """
 
-    def __init__(self, admission: Admission, preemptor: Preemptor, now: float) -> None:
+    def __init__(self, admission: Admission, finder: ProspectFinder, now: float) -> None:
         """Take over, and reset, the state's set of hosts on which capacity has been freed."""
         self._admission = admission
-        self._preemptor = preemptor
+        self._finder = finder
         self._pending = admission.pending
         self._now = now
         state = admission.accounts.state
@@ -164,7 +164,7 @@ class Candidates:
         if candidate.may_move and not entry.planned:
             self._moves_untried &= ~ruled_out  # What may be moved depends on neither queue nor priority.
             ruled_out[row] = True
-            self._preemptor.put_off_moves(ruled_out, self._now)
+            self._finder.put_off_moves(ruled_out, self._now)
         ruled_out &= (pending.planned == entry.planned) & (pending.replica == pending.replica[row])
         ruled_out &= (pending.leaf == pending.leaf[row]) & (pending.priority <= pending.priority[row])
         ruled_out &= ~self._with_more_victims(entry)
@@ -193,8 +193,8 @@ class Candidates:
         pending = self._pending
         fits_freed_host = pending.might_fit(self._freed_hosts)
         startable = pending.within_limits() & (fits_freed_host | ~pending.unschedulable) & ~pending.left_out
-        prospects = self._preemptor.prospects(self._now) if preemption else None
-        return _Masks(fits_freed_host, startable, self._preemptor.may_displace(), prospects)
+        prospects = self._finder.due(self._now) if preemption else None
+        return _Masks(fits_freed_host, startable, self._finder.may_displace(), prospects)
 
     def _bound_alike(self, entry: GrantAccount) -> Array:
         """Mark the grants that must leave room for the protected services' max, or all grants if `entry` need not."""

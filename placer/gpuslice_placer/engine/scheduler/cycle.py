@@ -65,7 +65,7 @@ class Cycle:
         self._admission = admission
         self._preemptor = preemptor
         self._now = now
-        self._candidates = Candidates(admission, preemptor, now)
+        self._candidates = Candidates(admission, preemptor.prospects, now)
         self._searches_left = max_searches
         # All placements share one budget, so that many pending gangs cannot make each release slow.
         self._placement_budget = budget_for([])

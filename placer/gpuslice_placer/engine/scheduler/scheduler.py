@@ -12,7 +12,6 @@ from gpuslice_placer.engine.admission.pending import PendingIndex
 from gpuslice_placer.engine.admission.pending_reasons import PendingReasons
 from gpuslice_placer.engine.admission.round_robin import UserRoundRobin
 from gpuslice_placer.engine.admission.suspended_reasons import out_of_line
-from gpuslice_placer.engine.cluster import filters
 from gpuslice_placer.engine.explain.explainer import Explainer, Explanation
 from gpuslice_placer.engine.lifecycle import suspension
 from gpuslice_placer.engine.lifecycle.idling import give_way
@@ -34,13 +33,11 @@ from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
 from gpuslice_placer.engine.queues.booking_windows import BookingWindows
 from gpuslice_placer.engine.queues.future import FutureReservations
-from gpuslice_placer.engine.queues.reservation import is_leaving
-from gpuslice_placer.engine.queues.transaction import QuotaTransaction
-from gpuslice_placer.engine.queues.tree import QuotaCounter
 from gpuslice_placer.engine.queues.usage_history import UsageHistory
 from gpuslice_placer.engine.scheduler.booking_owners import serve_owners
 from gpuslice_placer.engine.scheduler.cycle import Cycle
 from gpuslice_placer.engine.scheduler.idle_resumes import IdleResumes
+from gpuslice_placer.engine.scheduler.nominated import start_nominated
 from gpuslice_shared.spec.request import Request
 
 # A cycle makes at most this many searches for victims, so that it cannot hold up the placer for long. If more are
@@ -335,7 +332,7 @@ class Scheduler:
         self._idle_resumes.note_freed(self.state.freed_hosts)
         self._serve_owners()
         if self.overrun:
-            self._start_nominated()  # This needs no search.
+            start_nominated(self.lifecycle, self.accounts, self.sync)  # This needs no search.
         elif self.pending:
             try:
                 with self.state.steps.limit(self.steps_for_cycle):
@@ -490,7 +487,7 @@ class Scheduler:
         self.pending.compact()
         retry_starts = retry_preemption = True
         while self.pending and (retry_starts or retry_preemption):
-            self._start_nominated()
+            start_nominated(self.lifecycle, self.accounts, self.sync)
             if retry_preemption and self._resume_searches_at == inf:  # A new series of searches begins.
                 self.pending.preemption_failed[:] = False
                 self.preemptor.wake_at = inf
@@ -546,51 +543,6 @@ class Scheduler:
             self._resume_searches_at = now + _SEARCH_PAUSE_S
         else:
             self._resume_searches_at = inf
-
-    def _start_nominated(self) -> None:
-        """Start the nominated grants whose places have emptied, and withdraw the nominations that cannot succeed."""
-        for entry in [entry for entry in self.accounts.nominated.values() if entry.grant.in_line]:
-            fits = self._nominated_slots_fit(entry)
-            exceeded = _limits_exceeded_by_nomination(entry)
-            # If the victims took too long to exit, the grant would run into another's booking, or outlast its own.
-            outlasts_booking = entry.in_booking and not self.booked.is_in_booking(entry.grant)
-            if outlasts_booking or self.booked.in_the_way(entry.grant, entry.grant.promised):
-                self.lifecycle.withdraw_nomination(entry.grant)
-            elif fits and not exceeded and not self.accounts.is_forbidden(entry):
-                if entry.grant.suspension:
-                    suspension.resume(self.lifecycle, entry.grant)
-                else:
-                    self.lifecycle.start_nominated(entry.grant)
-            elif not self._awaits_an_exit(entry, exceeded):
-                self.lifecycle.withdraw_nomination(entry.grant)
-            self.sync()
-
-    def _nominated_slots_fit(self, entry: GrantAccount) -> bool:
-        with QuotaTransaction(self.accounts) as transaction:
-            for slot, member in zip(entry.grant.promised, entry.demand.members, strict=True):
-                host = self.state.hosts[slot.host]
-                if not filters.accepts_slot(host, slot, member.need):
-                    return False
-                transaction.add_slot(host, slot)
-        return True
-
-    def _awaits_an_exit(self, entry: GrantAccount, exceeded: list[QuotaCounter]) -> bool:
-        """Whether work is still ending under one of the exceeded limits, or on one of the grant's nominated hosts."""
-        if any(counter.ending for counter in exceeded):
-            return True
-        hosts = (self.state.hosts[slot.host] for slot in entry.grant.promised)
-        return any(is_leaving(self.state, slot) for host in hosts for slot in host.slots.values())
-
-
-def _limits_exceeded_by_nomination(entry: GrantAccount) -> list[QuotaCounter]:
-    """Return the limits that a nominated grant would exceed if it started now, beside what runs, idles or is ending."""
-    exceeded = []
-    for counter in entry.limits:
-        own = entry.nominated[counter.scope]
-        in_use = counter.use - counter.nominated + counter.ending + counter.idle
-        if own and in_use + own > counter.limit:
-            exceeded.append(counter)
-    return exceeded
 
 
 def _scheduling_inputs(entry: GrantAccount) -> tuple[object, ...]:

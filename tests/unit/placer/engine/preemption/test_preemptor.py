@@ -48,7 +48,7 @@ def test_no_victims_are_sought_while_work_that_cannot_be_stopped_is_on_every_hos
         bench.acquire(f"firm on {host}", fraction=0.1, hosts=host)
     bench.many("one", 6, preemptible=True)
     assert bench.acquire("large", gpus=4, priority=60, wait=True).state == "pending"
-    prospects = bench.engine.scheduler.preemptor.prospects(bench.engine.now)
+    prospects = bench.engine.scheduler.preemptor.prospects.due(bench.engine.now)
     assert not (prospects.evictions | prospects.moves).any()
     bench.release("firm on n-2")
     assert places(bench["large"])[0][0] == "n-2"
