@@ -167,12 +167,13 @@ class PendingIndex(ColumnTable):
 
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
-        """Restore the users' round robin on exit, so that turns which were taken inside do not count."""
-        saved = self._round_robin.copy()
+        """Restore the users' round robin and `moves_retry_at` on exit, so that what was tried inside does not count."""
+        turns, move_retries = self._round_robin.copy(), self.saved_move_retries()
         try:
             yield
         finally:
-            self.restore_turns(saved)
+            self.restore_turns(turns)
+            self.restore_move_retries(move_retries)
 
     @contextmanager
     def simulated_sweep_turns(self, now: float) -> Iterator[Callable[[SweepKey | None], None]]:
@@ -199,6 +200,17 @@ class PendingIndex(ColumnTable):
         self._round_robin.restore(stamps)
         for (queue, user), user_key in self._user_keys.items():
             self._user_turn[user_key] = self._round_robin.last(queue, user)
+
+    def saved_move_retries(self) -> dict[str, float]:
+        """Return `moves_retry_at` by grant id, for the grants that have such a time."""
+        rows = np.flatnonzero(self.alive & (self.moves_retry_at > -np.inf)).tolist()
+        return {self.entries[row].grant.id: float(self.moves_retry_at[row]) for row in rows}
+
+    def restore_move_retries(self, saved: dict[str, float]) -> None:
+        """Put back `moves_retry_at` as `saved_move_retries` gave it."""
+        self.moves_retry_at[:] = -np.inf
+        for grant_id in saved.keys() & self.rows.keys():
+            self.moves_retry_at[self.rows[grant_id]] = saved[grant_id]
 
     def marked(self, mask: Array) -> list[GrantAccount]:
         """Return the grants that the mask marks."""
@@ -244,7 +256,7 @@ class PendingIndex(ColumnTable):
         return precedes([key[:-1] for key in keys], [key[-1:] for key in keys])
 
     def _order_keys(self) -> list[Callable[[Array], Array]]:
-        """Return the functions that give rows their keys for the order within a queue, the weightiest first."""
+        """Return the functions that give rows their keys for the order within a queue, in order of precedence."""
         keys: list[Callable[[Array], Array]] = [lambda rows: -self.priority.take(rows)]
         if len(self._user_keys) > len(self.leaves):
             keys.append(self._user_turns)

@@ -7,7 +7,7 @@ from gpuslice_placer.engine.admission.admission import Admission, Blocker
 from gpuslice_placer.engine.admission.booking_reasons import explain_all_booked, explain_booked, with_own_booking
 from gpuslice_placer.engine.admission.idle_room import IdleRoom
 from gpuslice_placer.engine.admission.own_gpu import is_on_gpu
-from gpuslice_placer.engine.admission.suspended_reasons import own_gpu_obstacle
+from gpuslice_placer.engine.admission.suspended_reasons import own_gpu_obstacle, who_may_pass
 from gpuslice_placer.engine.cluster.host_bits import EVERY_HOST
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.explain.explainer import Explainer, Explanation
@@ -70,7 +70,7 @@ class PendingReasons:
         if counter := self._exceeded_limit(entry):
             return self._explain_limit(entry, counter).reason.message, True
         if obstacle := own_gpu_obstacle(self._accounts, entry):
-            return obstacle, True
+            return obstacle + who_may_pass(self._accounts, entry), True
         if booked := explain_booked(self._admission, entry, now):
             return _without_advice(booked), False
         found = self._admission.try_place(entry, now)

@@ -7,6 +7,7 @@ from gpuslice_placer.engine.model.records import Grant
 from gpuslice_placer.engine.model.rejections import Rejection
 from gpuslice_placer.engine.queues.account import GrantAccount
 from gpuslice_placer.engine.queues.accounts import Accounts
+from gpuslice_placer.engine.queues.guarantee import may_be_inside_quota
 
 
 def out_of_line(grant: Grant) -> str:
@@ -37,3 +38,15 @@ def own_gpu_obstacle(accounts: Accounts, entry: GrantAccount) -> str | None:
         return None
     held_by = messages.holders(state, gpu) if rejection >= Rejection.IN_USE else ""
     return f"It waits for {messages.describe(Miss(rejection, host, gpu), need)}{held_by}."
+
+
+def who_may_pass(accounts: Accounts, entry: GrantAccount) -> str:
+    """Return a space and a sentence if the grant's queue has filled its quota, so that others may go first, else ""."""
+    if not entry.leaf.quota[0] or may_be_inside_quota(entry):
+        return ""
+    has_quota = accounts.table.quota[0] > 0
+    has_quota[[queue.index for queue in entry.leaf.path]] = False
+    has_quota[accounts.tree.root.index] = False
+    if not has_quota.any():
+        return ""
+    return f" The quota of queue {entry.leaf.name} is in use, so requests inside other queues' quotas go first."

@@ -46,6 +46,7 @@ class Tournament:
         own = np.full(len(suspended), row)
         own_queues, their_queues = self._rivals(row, suspended)
         wins = precedes(self._rank(their_queues, suspended), self._rank(own_queues, own))
+        # As in `first`, the loser of a pair still passes the winner if it is larger and starving.
         winner, loser = np.where(wins, suspended, own), np.where(wins, own, suspended)
         size = pending.requested[0].take(winner)
         passes = (size > 0) & (pending.requested[0].take(loser) > size) & pending.starving(now).take(loser)
@@ -94,7 +95,7 @@ class Tournament:
         use = table.use[0].take(queues) - pending.held[0].take(rows)
         share_used = np.divide(use, share, out=np.full(len(rows), inf), where=share != 0)
         standing, priority = self._standing(queues, rows), table.priority.take(queues)
-        share_used[pending.suspended.take(rows)] = -inf
+        share_used[pending.suspended.take(rows)] = -inf  # `fair_share.rank` gives the reason.
         return standing, -priority, share_used, pending.created.take(rows), pending.number.take(rows)
 
     def _standing(self, queues: Array, rows: Array) -> Array:

@@ -11,8 +11,9 @@ suspendable, and a *victim* is a candidate that is chosen. Victims are chosen in
    - Reclaim and preempt together, and either of them with moves.
 
    `eligibility.py` marks the candidates that each action may take. It leaves out those that are within their queue's
-   `min_runtime`, and those that have just preempted others. Nothing is tried for a grant that needs more whole GPUs
-   than stopping every candidate would free on one host (`clearable.py`).
+   `min_runtime`, those that have just preempted others, and those that a suspended grant spares (`wide_work.py`).
+   Nothing is tried for a grant that needs more whole GPUs than stopping every candidate would free on one host
+   (`clearable.py`).
 2. `victim_search.py` looks for the cheapest set of eligible candidates that makes enough room. `plan_search.py` runs
    it with the suspendable ones suspended, and if need be again with them stopped (`suspending.py`).
 3. `costs.py` defines cheapest: the least work lost (GPUs times the time since the start or the last checkpoint, or

@@ -9,7 +9,7 @@ import numpy as np
 from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.admission.starvation import is_starving
 from gpuslice_placer.engine.cluster.host_index import Array
-from gpuslice_placer.engine.model.demand import BILLION
+from gpuslice_placer.engine.preemption import wide_work
 from gpuslice_placer.engine.preemption.candidates import CandidateIndex
 from gpuslice_placer.engine.preemption.consolidation import Vacancies
 from gpuslice_placer.engine.preemption.policies import (
@@ -32,7 +32,6 @@ from gpuslice_placer.engine.queues.guarantee import (
     unused_quota,
 )
 from gpuslice_placer.engine.queues.reservation import book_reservations, reserved_on_idle_gpus
-from gpuslice_placer.engine.queues.table import QueueTable
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction
 from gpuslice_placer.engine.queues.tree import Queue
 
@@ -47,23 +46,6 @@ class Attempt(NamedTuple):
     fleet_wide: bool = False  # Victims may be needed on hosts that the incoming grant will not run on.
     immediate: bool = False  # It reclaims a quota or preempts by priority, so the rule of worth does not apply.
     last_resort: bool = False  # It is tried only if the attempts before it have found no plan.
-
-
-def is_wide_and_established(candidates: CandidateIndex, table: QueueTable, rows: Array) -> Array:
-    """Mark those of the rows whose grants have several GPUs, and would be inside their quotas but for newer work.
-
-    A pending request would reclaim that newer work, which loses less. A suspended grant cannot, since it needs its own
-    GPU. It waits instead, or else any small job of a queue could bring about the stop of its largest and oldest one.
-    """
-    table.sync()
-    found: Array = candidates.size.take(rows) > BILLION
-    if found.any():
-        wide, positions = np.unique(rows[found], return_inverse=True)
-        queue = candidates.queue.take(wide)
-        older_use = table.use[0].take(queue) - candidates.charge_started_after(wide)
-        within_other_scopes = ((table.use[1:] <= table.quota[1:]) | (table.quota[1:] == 0)).all(0).take(queue)
-        found[found] = ((older_use <= table.quota[0].take(queue)) & within_other_scopes).take(positions)
-    return found
 
 
 class Eligibility:
@@ -188,7 +170,7 @@ class Eligibility:
                 eligible |= self._borrowers_beside(queue)
                 if incoming.grant.id in self.recent_preemptors:
                     eligible = self.without_recent_preemptors(eligible)
-        self._unmark_wide_and_established(eligible, incoming)
+        self._unmark_spared_wide_work(eligible, incoming)
         if not eligible.any():
             return []
         return [Attempt(ReclaimQuota(context), eligible | own, fleet_wide=fleet_wide, immediate=True)]
@@ -241,7 +223,7 @@ class Eligibility:
                 if not is_within_quota(incoming):
                     self._unmark_starved(mask, now)
                 self._unmark_not_borrowed(mask, scope)
-                self._unmark_wide_and_established(mask, incoming)
+                self._unmark_spared_wide_work(mask, incoming)
                 eligible |= mask
                 evictable = own_size + int(candidates.size[eligible].sum())
         return eligible, overshoot > 0
@@ -280,13 +262,10 @@ class Eligibility:
             elif any(entry.use[model] and leaf.total[model].use <= leaf.quota[model] for model in model_scopes):
                 mask[row] = False
 
-    def _unmark_wide_and_established(self, mask: Array, incoming: GrantAccount) -> None:
-        """Spare the work on a suspended grant's GPU that `is_wide_and_established`."""
-        if incoming.grant.suspension:
-            pending = self._admission.pending
-            _, rows = self._candidates.holders.on(pending.own_gpu[[pending.rows[incoming.grant.id]]])
-            for row in rows[is_wide_and_established(self._candidates, self._accounts.table, rows)].tolist():
-                mask[self._candidates.rows[self._candidates.entries[row].grant.id]] = False
+    def _unmark_spared_wide_work(self, mask: Array, incoming: GrantAccount) -> None:
+        """If the incoming grant is suspended, unmark the work on its GPU that it spares. See `wide_work.py`."""
+        for entry in wide_work.spared_by(incoming, self._admission, self._candidates):
+            mask[self._candidates.rows[entry.grant.id]] = False
 
     def _has_capacity_for_moves(self, context: PreemptionContext) -> bool:
         """Whether the fleet has enough free in total for the incoming grant and the reservations."""

@@ -38,9 +38,11 @@ class GpuHolders(ColumnTable):
 
     def on(self, gpus: Array) -> tuple[Array, Array]:
         """Return every candidate on any of these GPUs, as two parallel arrays: positions in `gpus`, and rows."""
-        wanted = np.zeros(max(self._gpu.max(initial=0), gpus.max()) + 2, bool)  # The last is for the spare pairs.
+        # The last element stays False. A spare pair's -1 indexes it.
+        wanted = np.zeros(max(self._gpu.max(initial=0), gpus.max()) + 2, bool)
         wanted[gpus] = True
         pairs = np.flatnonzero(wanted.take(self._gpu))
+        # Once sorted by GPU, the pairs of each of `gpus` are the `counts` consecutive ones from `first`.
         pairs = pairs.take(self._gpu.take(pairs).argsort())
         held = self._gpu.take(pairs)
         first = held.searchsorted(gpus)

@@ -64,7 +64,10 @@ class PlanSearch:
         return best
 
     def _stop_may_help(self, incoming: GrantAccount, mask: Array) -> bool:
-        """Whether stopping any of the marked candidates might make room for the grant where suspending it does not."""
+        """Whether stopping any of the marked candidates might make room for the grant where suspending it does not.
+
+        A stop also frees CPUs, host memory, a place among the host's slots, and the GPU for MIG. And it needs no copy.
+        """
         if not mask.any():
             return False
         needs_more_than_gpus = any(

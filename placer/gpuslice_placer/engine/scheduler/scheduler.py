@@ -23,7 +23,7 @@ from gpuslice_placer.engine.model.steps import OutOfSteps
 from gpuslice_placer.engine.placement.exact_search import GangAssignment
 from gpuslice_placer.engine.placement.learner import Learner
 from gpuslice_placer.engine.placement.solver import PlacementSolver
-from gpuslice_placer.engine.preemption import suspending
+from gpuslice_placer.engine.preemption import suspending, wide_work
 from gpuslice_placer.engine.preemption.deferrals import Deferrals
 from gpuslice_placer.engine.preemption.preemptor import Preemptor
 from gpuslice_placer.engine.preemption.turnover import Turnover
@@ -62,6 +62,7 @@ class SavedState(NamedTuple):
     recent_preemptors: set[str]
     deferrals: Deferrals
     turnover: Turnover
+    move_retries: dict[str, float]
     host_choices: dict[str, HostChoice]
     unschedulable: list[GrantAccount]
     preemption_failed: list[GrantAccount]
@@ -126,7 +127,7 @@ class Scheduler:
         self.accounts = Accounts(self.state, config, self.usage_history, future, self.booked)
         self.pending = PendingIndex(self.accounts, self.round_robin)
         self.admission = Admission(self.accounts, self.pending, self.solver, future)
-        self.preemptor = Preemptor(self.admission)
+        self.preemptor: Preemptor = Preemptor(self.admission)
         self._reasons = PendingReasons(self.admission, self.explainer)
         self._idle_resumes = IdleResumes(self.admission)
         self.unanswered: dict[str, None] = {}  # The ids, in order, of the pending grants that have no reason yet.
@@ -288,9 +289,12 @@ class Scheduler:
         now, preemptor = self.clock.now, self.preemptor
         found = self._reasons.explain(entry, now)
         deferral = preemptor.deferral_of(entry, now) if search else preemptor.deferrals.current.get(grant.id)
-        if deferral is None:
-            return found
-        message = f"{found.reason.message} {describe(deferral, grant.request.queue, now)}"
+        sentences = (
+            found.reason.message,
+            wide_work.describe(entry, self.admission, preemptor.candidates),
+            describe(deferral, grant.request.queue, now) if deferral else None,
+        )
+        message = " ".join(filter(None, sentences))
         return replace(found, reason=replace(found.reason, message=message))
 
     def with_current_reason(self, grant: Grant) -> Grant:
@@ -407,6 +411,7 @@ class Scheduler:
             recent_preemptors=set(self.preemptor.eligibility.recent_preemptors),
             deferrals=self.preemptor.deferrals.copy(),
             turnover=self.preemptor.turnover.copy(),
+            move_retries=pending.saved_move_retries(),
             host_choices=dict(self.admission.backfill.host_choices),
             unschedulable=pending.marked(pending.unschedulable),
             preemption_failed=pending.marked(pending.preemption_failed) if is_searching else [],
@@ -440,6 +445,7 @@ class Scheduler:
         self.pending.preemption_failed[:] = self.pending.mask_of(saved.preemption_failed)
         self.preemptor.wake_at = saved.protection_ends_at
         self.preemptor.deferrals = saved.deferrals
+        self.pending.restore_move_retries(saved.move_retries)
         self._resume_searches_at = saved.resume_searches_at
         self._restart_searches = saved.restart_searches
 

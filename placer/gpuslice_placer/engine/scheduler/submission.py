@@ -91,7 +91,8 @@ class Submitter:
                 self.settle_holds()
             answers = [self._dry_run_answer(self._latest(grant)) for grant in grants]
         if not (saved.cycle_is_due or scheduler.overrun):
-            # The undoing has made a cycle due. Time has passed since the last, so that one might start or stop work.
+            # Undoing the records has made a cycle due. That must not run: time has passed since the last cycle, so it
+            # might start or stop real work, and a dry run is to change nothing.
             scheduler.restore_state(saved)
         if answers is None:
             raise OutOfSteps

@@ -46,7 +46,8 @@ class SuspendedReplicas:
         self._popularity = popularity
         self._in_line_since: dict[str, float] = {}  # By grant id.
         self._resuming_since: dict[str, float] = {}
-        # This is done once for each shortage, or whatever keeps a suspended replica off its GPU would stop every start.
+        # Whether a `_needless_start` has been called off since the service last had all its replicas. Only one is. If
+        # a quota or a booking then keeps the suspended replica off its GPU, the next new replica must be left to start.
         self._has_called_off_a_start = False
 
     def sort_out(self, service: Service, staying: list[ReplicaStatus]) -> Sorted:
@@ -198,7 +199,7 @@ def _needless_start(
 ) -> ReplicaStatus | None:
     """Return a new replica that is nominated for the very GPU on which an unused suspended one could resume.
 
-    That happens if the GPU's work falls idle between this service's turn and the scheduler's.
+    That happens if the GPU was busy when the service asked for a new replica, and idle when the scheduler placed it.
     """
     unused = [status.grant for status in suspended if status.grant.phase == "suspended" and status.grant.idle]
     gpus = {grant.slots[0].own_devices[0].gpu for grant in unused}

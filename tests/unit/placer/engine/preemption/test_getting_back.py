@@ -5,7 +5,11 @@ from unittest.mock import patch
 import pytest
 
 from gpuslice_placer.engine.handlers import suspension as commands
+from gpuslice_placer.engine.lifecycle.idempotency import Submission
+from gpuslice_placer.engine.shadow.snapshot import Snapshot
+from gpuslice_shared.spec.request import Request
 from tests.support.offline import SOFT, Bench, node
+from tests.support.shadow import Shadowed
 
 JOB = {"suspendable": True, "wait": True}
 
@@ -55,8 +59,13 @@ def test_it_waits_for_wide_work_that_only_newer_work_has_taken_over_its_quota():
     bench = behind_wide_work(own_quota=1, other_quota=2)
     bench.until(86400)
     assert (bench["job"].state, bench.preemptions()) == ("suspended", 0)
+    assert bench["job"].reason.message.endswith(
+        "It does not reclaim from wide, which has several GPUs and would be inside its quota "
+        "but for newer work in queue b."
+    )
     assert bench.acquire(queue="a", wait=True).state == "active"  # The quota is still there for other work.
     assert bench.active("wide") == ["wide"]
+    assert "queue a is in use, so requests inside other queues' quotas go first." in bench["job"].reason.message
 
 
 def test_for_a_fair_share_the_stop_of_wide_work_counts_in_full():
@@ -91,7 +100,8 @@ def test_events_cause_no_search_for_grants_whose_gpus_cannot_be_taken():
     assert (searches_during_events(bench), bench.active("job")) == (0, [])
 
 
-def test_a_failed_search_for_moves_is_repeated_only_after_a_while():
+def with_no_possible_move():
+    """Return a fleet with a suspended grant in line, and a request for 2 GPUs whose search for moves has failed."""
     bench = Bench(node(8, count=4), node(1, "x"), node(1, "y"), queues={"a": {"quota": 34}})
     bench.acquire("job", queue="a", hosts="x", **JOB)
     suspend(bench, "job")
@@ -101,8 +111,28 @@ def test_a_failed_search_for_moves_is_repeated_only_after_a_while():
         bench.acquire(f"firm{number}", queue="a", hosts=f"n-{number}")
         bench.many(f"on{number}-", 7 - (number == 1), queue="a", hosts=f"n-{number}", **SOFT)
     bench.acquire("wide", queue="a", gpus=2, wait=True)  # Two GPUs are free, but nothing may leave its host.
+    return bench
+
+
+def test_a_failed_search_for_moves_is_repeated_only_after_a_while():
+    bench = with_no_possible_move()
     assert searches_during_events(bench) == 0
     assert bench.engine.scheduler.wake_at == 5
+
+
+def test_a_shadow_engine_knows_which_moves_are_put_off():
+    bench = with_no_possible_move()
+    shadow = Shadowed(bench).shadow.load(Snapshot(bench.engine))
+    assert shadow.scheduler.pending.saved_move_retries() == {bench["wide"].id: 5}
+
+
+def test_a_dry_run_puts_off_no_moves():
+    bench = with_no_possible_move()
+    bench.at(3600)
+    before = bench.engine.scheduler.pending.saved_move_retries()
+    bench.engine.advance(7200)
+    bench.engine.acquire([Submission(Request.parse({"queue": "a", "gpus": 2, "wait": True}), "ann")], dry_run=True)
+    assert bench.engine.scheduler.pending.saved_move_retries() == before
 
 
 def test_old_suspendable_work_counts_as_a_copy_even_before_any_search_has_looked_at_it():
