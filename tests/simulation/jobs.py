@@ -66,7 +66,9 @@ class Pipelines:
         with suppress(NotFound):  # A restored backup may not know the grant.
             while grant.live:
                 await asyncio.sleep(random.uniform(0, 2))
-                if random.random() < 0.02:
+                # A restored backup may bring back a job whose holder has finished, and the others would wait for it.
+                gives_up = self._world.restores and not self._world.stormy and grant.state == "pending"
+                if random.random() < 0.02 or gives_up:
                     await self._call(lambda service: service.release(caller, key, result="cancelled", timeout=0))
                     self._cancelled.add(key)
                     self._world.seen["cancelled with retries left"] += self._starts[key] <= grant.request.retries
