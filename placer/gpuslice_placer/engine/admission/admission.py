@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuslice_placer.engine.admission.backfill import BackfillPlanner
 from gpuslice_placer.engine.admission.own_gpu import is_on_gpu
+from gpuslice_placer.engine.admission.passed_over import is_later, passed_over
 from gpuslice_placer.engine.admission.pending import PendingIndex
 from gpuslice_placer.engine.admission.starvation import yields_to_deadlines
 from gpuslice_placer.engine.admission.tournament import Tournament
@@ -22,7 +23,7 @@ from gpuslice_placer.engine.queues.future import FutureReservations
 from gpuslice_placer.engine.queues.guarantee import may_be_inside_quota, passes_reservation_of
 from gpuslice_placer.engine.queues.reservation import Reservation, book_reservations, is_leaving, nominations
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction, amounts_of, place_within_limits
-from gpuslice_placer.engine.queues.tree import QuotaCounter
+from gpuslice_placer.engine.queues.tree import Queue, QuotaCounter
 
 _MAX_RESERVATIONS = 16  # One decision looks at no more pending grants than this for reservations.
 
@@ -62,6 +63,7 @@ class Admission:
         self._first_by_mask: dict[bytes, GrantAccount | None] = {}
         self._reservation_of: dict[GrantAccount, Reservation | None] = {}
         self._quota_reserved_against: dict[GrantAccount, Reservation | None] = {}
+        self._passed_over: dict[Queue, list[GrantAccount]] = {}
 
     def inputs(self, now: float) -> object:
         """Return a value that changes whenever an answer might: with the accounts, the fleet or the fair order."""
@@ -346,8 +348,10 @@ class Admission:
             if before and passes_reservation_of(before, first):
                 eligible &= (pending.leaf != pending.leaf[row]) | (pending.charge < pending.charge[row])
                 continue
-            if self.quota_reserved_against(first, now):
-                eligible &= ~(pending.same_limits(row) & pending.no_smaller(row))
+            if held := self.quota_reserved_against(first, now):
+                alike = pending.later_in_its_queue(row) if held.kind == "quota" else pending.same_limits(row)
+                eligible &= ~(alike & pending.no_smaller(row))
+                eligible[row] = False
                 continue
             if reservation := self._cached_reservation(first, now):
                 found.append(reservation)
@@ -375,6 +379,7 @@ class Admission:
         self._first_by_mask = {}
         self._reservation_of = {}
         self._quota_reserved_against = {}
+        self._passed_over = {}
 
     def _cached_first(self, mask: Array, now: float) -> GrantAccount | None:
         key = mask.tobytes()
@@ -401,6 +406,8 @@ class Admission:
         """
         if shortage := self.future.short_of_quota(entry, amounts):
             return Blocker(*shortage)
+        if reservation := self._quota_for_suspended(entry, amounts[0], now):
+            return Blocker(entry.leaf.guaranteed[0], reservation)
         # A limit is contested if it cannot admit this grant together with all the others that are pending under it.
         contested = [
             counter
@@ -430,6 +437,25 @@ class Admission:
                 return Blocker(counter, reservation)
         return None
 
+    def _quota_for_suspended(self, entry: GrantAccount, charge: int, now: float) -> Reservation | None:
+        """Return the reservation of a `passed_over` grant, if this charge would leave it no room in their quota."""
+        grant, leaf = entry.grant, entry.leaf
+        if not (charge and leaf.quota[0] and grant.state == "pending" and self.pending.suspended.any()):
+            return None
+        if grant.promised or (self.accounts.booked and self.accounts.booked.usable_by(grant, now)):
+            return None
+        self._refresh_caches(now)
+        if leaf not in self._passed_over:
+            pending = self.pending
+            starving = self._starving & pending.suspended & pending.allowed & pending.waits & ~pending.nominated
+            self._passed_over[leaf] = passed_over(leaf, self.accounts, pending, starving)
+        for suspended in self._passed_over[leaf]:
+            if is_later(entry, suspended) and leaf.total[0].use + charge + suspended.requested[0] > leaf.quota[0]:
+                reservation = self._reservation(suspended, now)
+                if reservation and now + entry.max_hold > reservation.starts_at:
+                    return reservation._replace(kind="quota")
+        return None
+
     def check_quota_for_max(self, entry: GrantAccount, amounts: list[int]) -> Blocker | None:
         """Return a blocker if a job that cannot be stopped would take quota that a service needs at its max.
 
@@ -447,7 +473,11 @@ class Admission:
         """
         if entry.limits and (for_max := self.check_quota_for_max(entry, list(entry.requested))):
             return for_max.reservation
-        if not entry.limits or entry.over_limit() or (self.future.active and self.future.hosts_of(entry)):
+        if entry.over_limit() or (self.future.active and self.future.hosts_of(entry)):
+            return None
+        if for_suspended := self._quota_for_suspended(entry, entry.requested[0], now):
+            return for_suspended
+        if not entry.limits:
             return None
         self._refresh_caches(now)
         if entry not in self._quota_reserved_against:

@@ -255,6 +255,14 @@ class PendingIndex(ColumnTable):
         keys = [key(rows) for key in self._order_keys()]
         return precedes([key[:-1] for key in keys], [key[-1:] for key in keys])
 
+    def later_in_its_queue(self, row: int) -> Array:
+        """Mark this row's grant, and the later requests of its queue that have no higher priority and no shorter hold.
+
+        Suspended grants, and those that may have booked room, are left out.
+        """
+        later = (self.leaf == self.leaf[row]) & (self.number >= self.number[row]) & ~(self.suspended | self.has_booking)
+        return np.asarray(later & (self.priority <= self.priority[row]) & (self.max_hold >= self.max_hold[row]))
+
     def _order_keys(self) -> list[Callable[[Array], Array]]:
         """Return the functions that give rows their keys for the order within a queue, in order of precedence."""
         keys: list[Callable[[Array], Array]] = [lambda rows: -self.priority.take(rows)]

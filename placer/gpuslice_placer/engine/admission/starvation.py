@@ -6,6 +6,7 @@ Starvation has these effects:
 - It gets a reservation even where the work in its way has no time limit (`BackfillPlanner.reservation`).
 - It may pass the reservations of planned jobs, and those jobs must respect its own (`Admission.reservations_against`).
   Planned jobs that have a deadline are an exception (`yields_to_deadlines`).
+- If it is suspended, and other queues' work is still given its GPU, it reserves room in its quota (`passed_over.py`).
 - If it is larger than its queue's fair share, it is protected from most reclaims for a while after it starts
   (`Preemptor`).
 """

@@ -18,8 +18,8 @@ class Reservation(NamedTuple):
     start_known: bool  # The grant is expected to start then. Otherwise it also waits for work without a time limit.
     leaving: frozenset[str] = frozenset()  # The ids of the slots that will have ended by then.
     # For whom it is: a pending grant (by backfill or nomination), a service's future replica, a replica that a service
-    # would have at its max, or a job of the day plan.
-    kind: Literal["pending", "curve", "max", "plan"] = "pending"
+    # would have at its max, or a job of the day plan. With "quota", it keeps a suspended grant's room in its quota.
+    kind: Literal["pending", "curve", "max", "plan", "quota"] = "pending"
 
 
 def is_leaving(state: State, slot: Slot) -> bool:

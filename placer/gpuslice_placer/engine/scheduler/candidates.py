@@ -217,6 +217,8 @@ class Candidates:
         blocked: Array = self._now + pending.max_hold > reservation.starts_at
         blocked &= ~(pending.nominated | pending.planned | pending.replica)  # Other rules apply to these.
         blocked &= self._bound_alike(entry)
+        if reservation.kind == "quota":
+            return np.asarray(blocked & pending.later_in_its_queue(pending.rows[entry.grant.id]))
         if reservation.kind != "pending":
             # A shorter grant may leave a curve other room, and an older one may be starving and pass a planned job.
             blocked &= (pending.max_hold >= entry.max_hold) & (pending.since >= entry.grant.waits_since)

@@ -81,6 +81,48 @@ def test_for_a_fair_share_the_stop_of_wide_work_counts_in_full():
     assert bench.active() == ["job"]
 
 
+def passed_over_once(older=0, **queue_b):
+    """Return a fleet in which newer work has filled the quota of `job`, whose GPU went to queue b after an hour."""
+    queues = {"a": {"quota": 1}, "b": {"quota": 1, **queue_b}}
+    bench = Bench(node(1, "x"), node(3, "y"), queues=queues)
+    bench.many("older", older, queue="a", hosts="y", **SOFT)
+    bench.acquire("job", queue="a", hosts="x", **JOB)
+    suspend(bench, "job")
+    bench.acquire("b0", queue="b", hosts="x")
+    resume(bench, "job")
+    assert bench.acquire("a0", queue="a", hosts="y", **SOFT).state == "active"
+    bench.at(3600)
+    bench.acquire("b1", queue="b", hosts="x", wait=True)
+    bench.release("b0")
+    assert (bench["b1"].state, bench["job"].state) == ("active", "suspended")
+    return bench
+
+
+@pytest.mark.parametrize("preemptible", [False, True])
+def test_newer_work_of_its_queue_cannot_keep_it_outside_its_quota_for_ever(preemptible):
+    bench = passed_over_once()
+    bench.acquire("a1", queue="a", hosts="y", wait=True, preemptible=preemptible)
+    bench.release("a0")
+    assert bench["a1"].reason.message == (
+        "It fits, but what is left of the quota of queue a is held for job, which is suspended."
+    )
+    bench.acquire("b2", queue="b", hosts="x", wait=True)
+    bench.release("b1")
+    assert bench.active() == ["a1", "job"]
+
+
+def test_its_room_in_the_quota_is_not_held_against_higher_priorities_or_other_queues():
+    bench = passed_over_once()
+    assert bench.acquire(queue="a", **SOFT).state == "pending"
+    assert bench.acquire(queue="a", priority=60, hosts="y", **SOFT).state == "active"
+    assert bench.acquire(queue="b", **SOFT).state == "active"
+
+
+@pytest.mark.parametrize("cause", [{"older": 1}, {"priority": 100}])
+def test_its_queue_goes_on_borrowing_if_holding_that_back_would_not_help(cause):
+    assert passed_over_once(**cause).acquire(queue="a", **SOFT).state == "active"
+
+
 def searches_during_events(bench):
     preemptor = bench.engine.scheduler.preemptor
     with patch.object(preemptor, "find_plan", wraps=preemptor.find_plan) as find_plan:
