@@ -168,7 +168,9 @@ class Lifecycle:
                 continue
             # If an agent's report corrected the grant's times or time limit, the next report must do so again.
             was_corrected = (before.created_at, before.revision) != (after.created_at, after.revision)
-            if was_corrected and before.slots:
+            # If the report showed that a stored grant has started, it must not pass for one that never has.
+            may_have_started = before.state == "preparing" and before.slots[0].id in self.timers.stored_as_preparing
+            if (was_corrected and before.slots) or may_have_started:
                 self.timers.unverified.add(before.id)
             self.timers.watch(before, self.clock.now)
 

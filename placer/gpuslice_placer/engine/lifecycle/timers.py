@@ -28,6 +28,8 @@ class Timers:
         # The ids of stored grants that no agent has confirmed yet. Their time limits are not enforced, since the
         # database may be an old backup, or the clock may have been set.
         self.unverified: set[str] = set()
+        # The ids of the slots that were being prepared in the stored records. After a restore, work may run there.
+        self.stored_as_preparing: set[str] = set()
         # Whether the placer has yet to compare its clock with its hosts'. Until it has, no deadline is enforced.
         self.clock_in_doubt = False
         # A heap of (time, grant id). An entry may be early, as after a renewal, but never late. So nothing is removed

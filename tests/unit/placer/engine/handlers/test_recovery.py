@@ -71,6 +71,19 @@ def test_what_a_backup_shows_as_preparing_is_not_ended_for_its_hosts_silence():
     assert (bench["a"].state, bench["a"].slots[0].id) == ("active", grant.slots[0].id)
 
 
+@pytest.mark.parametrize("is_from_backup", [False, True])
+def test_a_start_that_could_not_be_stored_leaves_a_backups_grant_unverified(is_from_backup):
+    bench = Bench(node(1))
+    grant = bench.submit("a")
+    if is_from_backup:
+        restart(bench, 0)
+    bench.engine.take_changes()
+    bench.report("n", slots=ready(grant))
+    bench.engine.undo(bench.engine.take_changes())
+    hosts.mark_down(bench.engine, bench.state.hosts["n"])
+    assert bench["a"].slots == (grant.slots if is_from_backup else ())
+
+
 def test_a_host_gets_no_work_until_all_that_it_runs_is_booked():
     bench = Bench(node(1))
     uuid = bench.state.hosts["n"].gpus[0].uuid
