@@ -32,6 +32,7 @@ class Bookings:
         self._acknowledged = set()  # The names of those that were created, and that nobody has tried to delete.
         self._warned = set()  # The names of those whose owner's last message said that they cannot be kept.
         self._charged_until = {}  # By name, the end of the last run of unused time.
+        self._latest = 0  # The latest time that any placer has gone by.
 
     async def run(self):
         """Return once the storm is over, and nothing is booked or cordoned any more."""
@@ -75,7 +76,14 @@ class Bookings:
         stored = world.placer.store.bookings
         assert all(booking.room for booking in stored.values()), "a booking was stored without a room"
         found = rules.windows(stored.values(), engine.now, engine.now + HORIZON_S)
-        rules.check_rooms_are_apart(found)
+        # A clock that is set back revives bookings whose GPUs others have taken since. They move once the hosts have
+        # reported, which may be stored only after this commit.
+        self._latest = max(self._latest, engine.now)
+        if engine.now == self._latest:
+            rules.check_rooms_are_apart(found)
+        elif not engine.booking_reconciler._awaits_hosts:
+            rooms = rules.windows(engine.state.bookings.values(), engine.now, engine.now + HORIZON_S)
+            rules.check_rooms_are_apart(rooms)
         # A commit may hold several events, so a start may have come before a change of a booking.
         unchanged = [window for window in found if window[0].name not in changes.bookings]
         for before, grant in changes.grants.values():

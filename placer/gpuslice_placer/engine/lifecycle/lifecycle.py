@@ -169,7 +169,9 @@ class Lifecycle:
             # If an agent's report corrected the grant's times or time limit, the next report must do so again.
             was_corrected = (before.created_at, before.revision) != (after.created_at, after.revision)
             # If the report showed that a stored grant has started, it must not pass for one that never has.
-            may_have_started = before.state == "preparing" and before.slots[0].id in self.timers.stored_as_preparing
+            may_have_started = before.state == "preparing" and any(
+                slot.id in self.timers.stored_as_preparing for slot in before.slots
+            )
             if (was_corrected and before.slots) or may_have_started:
                 self.timers.unverified.add(before.id)
             self.timers.watch(before, self.clock.now)
