@@ -10,7 +10,7 @@ from tests.simulation import world
 from tests.support.seeds import seed_count
 
 SEEDS = seed_count(50)
-BATCH = min(SEEDS, 100)
+BATCH = min(SEEDS, 200)  # Each batch must reach every rare step, so a soak of many batches needs large ones.
 STEPS = {
     *(f"{when} {step}" for when in ("before", "after") for step in ("commit", "publish", "the journal")),
     *(f"{when} {step}" for when in ("before", "within", "after") for step in ("create", "destroy")),
