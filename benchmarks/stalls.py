@@ -40,6 +40,7 @@ BESIDE_S = 5.0
 LATER_PAUSE_S = 0.1  # Between further acquires. Without it they would take half of the placer from a very long call.
 ALONE_S = 1.0  # CPU time is counted in steps of 10 ms, so a quick call is repeated for this long.
 TIMEOUT_S = 90.0
+QUIET_PERCENT = 25  # Of one core.
 
 
 class Scene:
@@ -85,6 +86,8 @@ class Scene:
     def cpu_ms(self, name: str, size: int) -> float:
         """Return the placer's mean CPU time for the call, when no other call runs."""
         placer = psutil.Process(self._cluster.pid("placer"))
+        # A start forecast that an earlier call has set off runs on, and must not be counted to this one.
+        until(lambda: placer.cpu_percent(interval=0.5) < QUIET_PERCENT, TIMEOUT_S)
         spent, ends = [], time.monotonic() + ALONE_S
         while time.monotonic() < ends:
             before = sum(placer.cpu_times()[:2])
