@@ -233,7 +233,8 @@ def test_a_settled_fleet_stays_settled_and_no_owner_waits_for_room_that_is_only_
                 assert max(free.values(), default=0) < request.gpus, f"{grant.name} waits beside its own room"
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+# In seed 80, a grant that is not preemptible has the id of a dry run's, which had set a timer for maintenance.
+@pytest.mark.parametrize("seed", sorted({*SEEDS[::2], 80}))
 def test_a_shadow_engine_answers_as_the_live_one(seed):
     chance, shadow = random.Random(seed), None
     for lab in used(seed):

@@ -77,8 +77,11 @@ class Departures:
         others = booked.others_window_for(grant) if grant.gives_way else None
         if others and others.starts_at - booked.config.booking_lead <= now:
             return give_way(lifecycle, grant, f"booking {others.booking.name}")
-        window = booked.maintenance_for(grant)
         replica = grant.replica
+        # A timer may outlive its cause: the grant was idle then, or a dry run's grant had the same id.
+        if replica is None and not grant.request.preemptible:
+            return grant
+        window = booked.maintenance_for(grant)
         if window is None:  # The maintenance was deleted or has moved.
             was_moving = replica and replica.cause == _MOVING
             return replica_status.amend(lifecycle, grant, cause=None) if was_moving else grant
