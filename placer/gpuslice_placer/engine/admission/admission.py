@@ -224,6 +224,7 @@ class Admission:
             accounts.capacity.amounts(accounts.state.hosts[each.host], each.devices) for each in reservation.slots
         ]
         reserved = [sum(in_scope) for in_scope in zip(*by_slot, strict=True)]
+        # The grant would be charged in full to each scope that covers all the reserved GPUs, and to no other.
         amounts = [entry.requested[0] if 0 < amount == reserved[0] else 0 for amount in reserved]
         return bool(reserved[0]) and passes_reservation_of(entry, accounts.entries[reservation.grant.id], amounts)
 

@@ -256,9 +256,10 @@ class PendingIndex(ColumnTable):
         return precedes([key[:-1] for key in keys], [key[-1:] for key in keys])
 
     def later_in_its_queue(self, row: int) -> Array:
-        """Mark this row's grant, and the later requests of its queue that have no higher priority and no shorter hold.
+        """Mark this row's grant, and the later requests of its queue that have no higher priority.
 
-        Suspended grants, and those that may have booked room, are left out.
+        Those with a shorter `max_hold` are left out, since they may end in time. So are suspended grants, and those
+        that may have booked room.
         """
         later = (self.leaf == self.leaf[row]) & (self.number >= self.number[row]) & ~(self.suspended | self.has_booking)
         return np.asarray(later & (self.priority <= self.priority[row]) & (self.max_hold >= self.max_hold[row]))

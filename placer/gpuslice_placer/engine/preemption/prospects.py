@@ -36,7 +36,7 @@ class ProspectFinder:
         eligibility: Eligibility,
         wake_by: Callable[[float], None],
     ) -> None:
-        """`wake_by` is told when a grant that was passed over will be worth a search."""
+        """`wake_by` is told when a grant that is skipped now will be worth a search."""
         self._admission = admission
         self._accounts = admission.accounts
         self._candidates = candidates

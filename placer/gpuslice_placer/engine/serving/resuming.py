@@ -8,10 +8,11 @@ in line, and the first to get a GPU serves.
 from math import inf
 from typing import NamedTuple
 
+from gpuslice_placer.engine.admission.own_gpu import is_on_gpu
 from gpuslice_placer.engine.cluster import filters
 from gpuslice_placer.engine.cluster.transaction import Transaction
 from gpuslice_placer.engine.lifecycle import suspension
-from gpuslice_placer.engine.model.records import Grant, Service, Slot, replace
+from gpuslice_placer.engine.model.records import Grant, Service, replace
 from gpuslice_placer.engine.queues.reservation import is_leaving
 from gpuslice_placer.engine.scheduler.scheduler import Scheduler
 from gpuslice_placer.engine.serving import replica_status
@@ -162,11 +163,11 @@ class SuspendedReplicas:
         owners = [
             (other, owner)
             for other in host.slots.values()
-            if _is_on(other, device.gpu) and (owner := state.grants.get(state.owners.get(other.id, "")))
+            if is_on_gpu(other, device.gpu) and (owner := state.grants.get(state.owners.get(other.id, "")))
         ]
         with Transaction(None) as transaction:
             for other, nominee in state.nominations.get(host.name, {}).values():
-                if nominee.id != grant.id and _is_on(other, device.gpu):
+                if nominee.id != grant.id and is_on_gpu(other, device.gpu):
                     transaction.add_slot(host, other)
             idle = []
             for other, owner in owners:
@@ -205,7 +206,7 @@ def _needless_start(
     gpus = {grant.slots[0].own_devices[0].gpu for grant in unused}
     for status in others:
         nominated = status.grant.promised if status.grant.state == "pending" else ()
-        if not is_canary(service, status) and any(_is_on(slot, gpu) for slot in nominated for gpu in gpus):
+        if not is_canary(service, status) and any(is_on_gpu(slot, gpu) for slot in nominated for gpu in gpus):
             return status
     return None
 
@@ -230,7 +231,3 @@ def _retirement(status: ReplicaStatus, why: str) -> Retirement:
 def _since(grant: Grant) -> float:
     assert grant.suspension
     return grant.suspension.since
-
-
-def _is_on(slot: Slot, uuid: str) -> bool:
-    return any(device.gpu == uuid for device in slot.devices)
