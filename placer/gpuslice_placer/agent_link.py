@@ -94,7 +94,9 @@ class AgentLink(Connection):
         self._outboxes: dict[aiomqtt.Client, _Outbox] = {}  # One for each broker that is connected.
         self._routes: dict[str, _Outbox] = {}  # By host, the broker that its last report came through.
         self._take_up_ids: dict[str, str | None] = {}  # By host, the `take_up_id` of its last report.
-        self._take_up_asked: dict[str, Report] = {}  # By host, a report that asked for a take-up, until one is applied.
+        # By host, the boot id and sequence of its last report that `_has_forgotten_its_work`. The engine never sees
+        # such a report, and so cannot tell that those before it are stale.
+        self._take_up_asked: dict[str, tuple[str, int]] = {}
         self.version_problems: dict[str, str] = {}  # By host, why its agent's protocol version is not understood.
         # The ids of resets that a caller is waiting for. Only these are sent, so none outlives its call or this placer.
         self._awaited_resets: list[str] = []
@@ -198,8 +200,8 @@ class AgentLink(Connection):
         if host and agent_reports.is_stale(host, report):
             return
         # A delayed report could end a slot that the agent has since taken up again, and its room would be given twice.
-        asked = self._take_up_asked.get(name)
-        if asked and asked.boot_id == report.boot_id and asked.sequence > report.sequence:
+        boot_id, sequence = self._take_up_asked.get(name, (None, 0))
+        if report.boot_id == boot_id and report.sequence < sequence:
             return
         if not self.clock_check.admits(name, report):
             self._announce_report()
@@ -212,9 +214,8 @@ class AgentLink(Connection):
         obedient = report.cluster_id in (None, self._writer.cluster_id)
         self._take_up_ids[name] = report.take_up_id if obedient else None
         if obedient and host and _has_forgotten_its_work(host, report):
-            self._take_up_asked[name] = report
+            self._take_up_asked[name] = report.boot_id, report.sequence
         else:
-            self._take_up_asked.pop(name, None)
             self._inventories.pop(name, None)
             self._writer.apply(
                 lambda engine: agent_reports.apply_report(engine, name, inventory, report, obedient=obedient)

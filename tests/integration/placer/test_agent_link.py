@@ -51,4 +51,6 @@ async def test_a_report_from_before_the_agent_lost_its_journal_ends_no_slot(tmp_
 
         assert await state_after(2, take_up_id="lost") == "draining"
         assert await state_after(1, slots=ended) == "draining"
+        await state_after(9, boot_id="another", past_boots=())  # The placer does not believe this boot.
+        assert await state_after(1, slots=ended) == "draining"
         assert await state_after(3, slots=ended) == "ended"
