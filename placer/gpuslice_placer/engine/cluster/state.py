@@ -57,9 +57,10 @@ class Changes:
     outbox: list[OutboxEntry] = field(default_factory=list)  # `Notifier` fills this just before the commit.
     hosts_to_sync: set[str] = field(default_factory=set)  # Their agents need a new desired state.
     hosts_to_publish: set[str] = field(default_factory=set)  # Their watchers need an update.
+    verified: set[str] = field(default_factory=set)  # The ids that have left `Timers.unverified`, for an undo.
 
     def __bool__(self) -> bool:
-        return bool(self.hosts_to_sync or self.hosts_to_publish) or self.to_store
+        return bool(self.hosts_to_sync or self.hosts_to_publish or self.verified) or self.to_store
 
     @property
     def to_store(self) -> bool:
@@ -90,6 +91,7 @@ class Changes:
         self.notifications += later.notifications
         self.hosts_to_sync |= later.hosts_to_sync
         self.hosts_to_publish |= later.hosts_to_publish
+        self.verified |= later.verified
 
 
 class State:

@@ -126,7 +126,9 @@ def lose_slots(engine: Engine, host: Host, cause: str) -> None:
     """
     name = host.name
     # No agent will verify these grants now, and `mark_down` places only verified ones again.
-    engine.timers.unverified -= {grant.id for grant in grants_on(engine, host) if grant.state == "preparing"}
+    for grant in grants_on(engine, host):
+        if grant.state == "preparing":
+            engine.timers.mark_verified(grant)
     mark_down(engine, host)
     for grant in grants_on(engine, engine.state.hosts[name]):
         # A gang whose member here has finished already is not lost with the host.

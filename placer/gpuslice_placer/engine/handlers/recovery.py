@@ -37,8 +37,6 @@ def load(
     for booking in sorted(bookings, key=lambda booking: (booking.created_at, booking.name)):
         engine.state.put_booking(booking.name, booking)
     engine.timers.unverified = {grant.id for grant in grants if grant.slots}
-    preparing = (grant for grant in grants if grant.state == "preparing")
-    engine.timers.stored_as_preparing = {slot.id for grant in preparing for slot in grant.slots}
     latest = max((max(grant.waits_since, grant.interval_start or grant.started_at or 0) for grant in grants), default=0)
     for grant in map(_without_early_readiness, grants):
         if latest > engine.now:
@@ -89,7 +87,7 @@ def verify(engine: Engine, host: Host, report: Report) -> None:
         if grant is not stored:
             engine.lifecycle.put(grant)
         if grant.state != "preparing":
-            unverified.discard(grant.id)
+            engine.timers.mark_verified(grant)
             engine.timers.watch(grant, engine.now)
 
 

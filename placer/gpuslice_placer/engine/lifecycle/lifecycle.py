@@ -162,19 +162,12 @@ class Lifecycle:
     def undo(self, changes: Changes) -> None:
         """Put back the records as they were before `changes`, and their timers with them."""
         self.state.undo(changes)
+        self.timers.unverified |= changes.verified
         for before, after in changes.grants.values():
             if before is None:
                 self.timers.forget(after)
-                continue
-            # If an agent's report corrected the grant's times or time limit, the next report must do so again.
-            was_corrected = (before.created_at, before.revision) != (after.created_at, after.revision)
-            # If the report showed that a stored grant has started, it must not pass for one that never has.
-            may_have_started = before.state == "preparing" and any(
-                slot.id in self.timers.stored_as_preparing for slot in before.slots
-            )
-            if (was_corrected and before.slots) or may_have_started:
-                self.timers.unverified.add(before.id)
-            self.timers.watch(before, self.clock.now)
+            else:
+                self.timers.watch(before, self.clock.now)
 
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
@@ -371,7 +364,7 @@ class Lifecycle:
 
     def place_again(self, grant: Grant) -> None:
         """Give up a placement that is being prepared. The grant is pending again once its slots have ended."""
-        self.timers.unverified.discard(grant.id)
+        self.timers.mark_verified(grant)
         self._progress(replace(grant, slots=_slots_told_to_end(grant), failures=grant.failures + 1))
 
     # Accounting.
@@ -493,7 +486,7 @@ class Lifecycle:
             exit_code=None,
             retry_due=False,
         )
-        self.timers.unverified.discard(grant.id)
+        self.timers.mark_verified(grant)
         self.renew(grant)
         if drained.retry_due:
             grant, message = self.retry_policy.next_attempt(drained, grant)

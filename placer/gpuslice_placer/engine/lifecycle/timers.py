@@ -25,11 +25,10 @@ class Timers:
         self._state = state
         self._outage_seconds = 0.0
         self._renewed_at: dict[str, float] = {}  # For each grant with a ttl, its last renewal in connected time.
-        # The ids of stored grants that no agent has confirmed yet. Their time limits are not enforced, since the
-        # database may be an old backup, or the clock may have been set.
+        # The ids of stored grants that no agent has confirmed yet. The database may be an old backup, or the clock may
+        # have been set. So their time limits are not enforced, and one that is preparing may in truth have started.
+        # Only `mark_verified` takes an id out.
         self.unverified: set[str] = set()
-        # The ids of the slots that were being prepared in the stored records. After a restore, work may run there.
-        self.stored_as_preparing: set[str] = set()
         # Whether the placer has yet to compare its clock with its hosts'. Until it has, no deadline is enforced.
         self.clock_in_doubt = False
         # A heap of (time, grant id). An entry may be early, as after a renewal, but never late. So nothing is removed
@@ -72,7 +71,13 @@ class Timers:
     def forget(self, grant: Grant) -> None:
         """Drop what is known of a grant that has ended."""
         self._renewed_at.pop(grant.id, None)
-        self.unverified.discard(grant.id)
+        self.mark_verified(grant)
+
+    def mark_verified(self, grant: Grant) -> None:
+        """Trust the grant's record from now on. That is logged, since an undo may bring back the doubtful record."""
+        if grant.id in self.unverified:
+            self.unverified.remove(grant.id)
+            self._state.changes.verified.add(grant.id)
 
     def due(self, grant: Grant) -> tuple[float, str] | None:
         """Return the time at which the grant expires if nothing changes, and the message for that; or None."""

@@ -84,6 +84,27 @@ def test_a_start_that_could_not_be_stored_leaves_a_backups_grant_unverified(is_f
     assert bench["a"].slots == (grant.slots if is_from_backup else ())
 
 
+def test_a_loss_that_could_not_be_stored_leaves_a_backups_time_limit_unenforced():
+    bench = Bench(node(1))
+    backup = started(bench, "a", uptime=0, time_limit="1h")
+    restart(bench, 7200)
+    hosts.remove(bench.engine, "n")
+    bench.engine.undo(bench.engine.take_changes())
+    bench.engine.advance(7201)
+    bench.report("n", slots=ready(backup, extension=Extension(revision=1, time_limit=DAY)))
+    assert (bench["a"].state, bench["a"].request.time_limit) == ("active", DAY)
+
+
+def test_an_extension_that_could_not_be_stored_leaves_the_old_time_limit_in_force():
+    bench = Bench(node(1))
+    grant = started(bench, "a", uptime=0, time_limit="1h")
+    bench.engine.take_changes()
+    operations.update(bench.engine, grant, Update.parse({"time_limit": "1d"}), may_delay=True)
+    bench.engine.undo(bench.engine.take_changes())
+    bench.engine.advance(3600)
+    assert bench["a"].outcome == "expired"
+
+
 def test_a_host_gets_no_work_until_all_that_it_runs_is_booked():
     bench = Bench(node(1))
     uuid = bench.state.hosts["n"].gpus[0].uuid
