@@ -1,5 +1,6 @@
 """Admission: whether a pending grant may start on free capacity now."""
 
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from gpuslice_placer.engine.admission.backfill import BackfillPlanner
 from gpuslice_placer.engine.admission.own_gpu import is_on_gpu
-from gpuslice_placer.engine.admission.passed_over import is_later, passed_over
+from gpuslice_placer.engine.admission.passed_over import must_leave_room, passed_over
 from gpuslice_placer.engine.admission.pending import PendingIndex
 from gpuslice_placer.engine.admission.starvation import yields_to_deadlines
 from gpuslice_placer.engine.admission.tournament import Tournament
@@ -407,8 +408,8 @@ class Admission:
         """
         if shortage := self.future.short_of_quota(entry, amounts):
             return Blocker(*shortage)
-        if reservation := self._quota_for_suspended(entry, amounts[0], now):
-            return Blocker(entry.leaf.guaranteed[0], reservation)
+        if for_suspended := self._quota_for_suspended(entry, amounts, now):
+            return for_suspended
         # A limit is contested if it cannot admit this grant together with all the others that are pending under it.
         contested = [
             counter
@@ -438,23 +439,30 @@ class Admission:
                 return Blocker(counter, reservation)
         return None
 
-    def _quota_for_suspended(self, entry: GrantAccount, charge: int, now: float) -> Reservation | None:
-        """Return the reservation of a `passed_over` grant, if this charge would leave it no room in their quota."""
-        grant, leaf = entry.grant, entry.leaf
-        if not (charge and leaf.quota[0] and grant.state == "pending" and self.pending.suspended.any()):
+    def _quota_for_suspended(self, entry: GrantAccount, amounts: Sequence[int], now: float) -> Blocker | None:
+        """Return a blocker if charging `amounts` would leave a `passed_over` grant no room in a quota that they share.
+
+        A short time limit is no exception. The work on that grant's GPU may end early, and if the quota were full just
+        then, the grant would be passed over again.
+        """
+        grant, pending = entry.grant, self.pending
+        if not (amounts[0] and grant.state == "pending" and pending.suspended.any()):
             return None
         if grant.promised or (self.accounts.booked and self.accounts.booked.usable_by(grant, now)):
             return None
         self._refresh_caches(now)
-        if leaf not in self._passed_over:
-            pending = self.pending
-            starving = self._starving & pending.suspended & pending.allowed & pending.waits & ~pending.nominated
-            self._passed_over[leaf] = passed_over(leaf, self.accounts, pending, starving)
-        for suspended in self._passed_over[leaf]:
-            if is_later(entry, suspended) and leaf.total[0].use + charge + suspended.requested[0] > leaf.quota[0]:
-                reservation = self._reservation(suspended, now)
-                if reservation and now + entry.max_hold > reservation.starts_at:
-                    return reservation._replace(kind="quota")
+        for queue in entry.leaf.path:
+            if not queue.quota[0]:
+                continue
+            if queue not in self._passed_over:
+                starving = self._starving & pending.suspended & pending.allowed & pending.waits & ~pending.nominated
+                self._passed_over[queue] = passed_over(queue, self.accounts, pending, starving)
+            room = queue.quota[0] - queue.total[0].use - amounts[0]
+            for suspended in self._passed_over[queue]:
+                is_in_the_way = suspended.requested[0] > room and must_leave_room(entry, amounts, suspended)
+                if is_in_the_way and (reservation := self._reservation(suspended, now)):
+                    from_now = reservation._replace(kind="quota", starts_at=now, start_known=False)
+                    return Blocker(queue.guaranteed[0], from_now)
         return None
 
     def check_quota_for_max(self, entry: GrantAccount, amounts: list[int]) -> Blocker | None:
@@ -476,8 +484,8 @@ class Admission:
             return for_max.reservation
         if entry.over_limit() or (self.future.active and self.future.hosts_of(entry)):
             return None
-        if for_suspended := self._quota_for_suspended(entry, entry.requested[0], now):
-            return for_suspended
+        if for_suspended := self._quota_for_suspended(entry, entry.requested, now):
+            return for_suspended.reservation
         if not entry.limits:
             return None
         self._refresh_caches(now)

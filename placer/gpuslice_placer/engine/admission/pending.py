@@ -258,11 +258,10 @@ class PendingIndex(ColumnTable):
     def later_in_its_queue(self, row: int) -> Array:
         """Mark this row's grant, and the later requests of its queue that have no higher priority.
 
-        Those with a shorter `max_hold` are left out, since they may end in time. So are suspended grants, and those
-        that may have booked room.
+        Suspended grants are left out, and so are those that may have booked room.
         """
         later = (self.leaf == self.leaf[row]) & (self.number >= self.number[row]) & ~(self.suspended | self.has_booking)
-        return np.asarray(later & (self.priority <= self.priority[row]) & (self.max_hold >= self.max_hold[row]))
+        return np.asarray(later & (self.priority <= self.priority[row]))
 
     def _order_keys(self) -> list[Callable[[Array], Array]]:
         """Return the functions that give rows their keys for the order within a queue, in order of precedence."""

@@ -41,12 +41,13 @@ def own_gpu_obstacle(accounts: Accounts, entry: GrantAccount) -> str | None:
 
 
 def who_may_pass(accounts: Accounts, entry: GrantAccount) -> str:
-    """Return a space and a sentence if the grant's queue has filled its quota, so that others may go first, else ""."""
-    if not entry.leaf.quota[0] or may_be_inside_quota(entry):
+    """Return a space and a sentence if the grant's nearest quota is full, so that others may go first, else ""."""
+    queue = next((queue for queue in entry.leaf.path if queue.quota[0]), None)
+    if queue is None or may_be_inside_quota(entry):
         return ""
     has_quota = accounts.table.quota[0] > 0
-    has_quota[[queue.index for queue in entry.leaf.path]] = False
+    has_quota[[each.index for each in entry.leaf.path]] = False
     has_quota[accounts.tree.root.index] = False
     if not has_quota.any():
         return ""
-    return f" The quota of queue {entry.leaf.name} is in use, so requests inside other queues' quotas go first."
+    return f" The quota of queue {queue.name} is in use, so requests inside other queues' quotas go first."

@@ -3,6 +3,9 @@
 Say a queue is over its quota only because small jobs started after a wide one. A pending request would reclaim one of
 those small jobs, which loses less. A suspended grant cannot choose, since it needs its own GPU. So if the wide job has
 that GPU, the grant waits. Otherwise any small job of a queue could bring about the stop of its largest and oldest one.
+
+That wait has no time limit, as behind any work inside its quota. But it is for that one job, whose successors get the
+GPU only by fair order.
 """
 
 import numpy as np

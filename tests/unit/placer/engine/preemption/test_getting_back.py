@@ -123,6 +123,88 @@ def test_its_queue_goes_on_borrowing_if_holding_that_back_would_not_help(cause):
     assert passed_over_once(**cause).acquire(queue="a", **SOFT).state == "active"
 
 
+ORGANISATION = {"org": {"quota": 1}, "a": {"parent": "org"}, "sibling": {"parent": "org"}}
+
+
+def among_streams(queues, later, other):
+    """Return a fleet after 6 hours in which requests with these fields kept coming, and each ran for half an hour.
+
+    The `later` ones run beside the GPU of `job`. The `other` ones are of queue b, inside its quota, and need that GPU.
+    """
+    bench = Bench(node(2, "x"), node(3, "y"), queues=queues | {"b": {"quota": 2}})
+    bench.acquire("job", queue="a", hosts="x", **JOB)
+    suspend(bench, "job")
+    other = {"queue": "b", "hosts": "x", "gpus": 2, "wait": True} | other
+    later = {"queue": "a", "hosts": "y", **SOFT} | later
+    bench.acquire("other", **other)
+    bench.acquire("later", **later)
+    resume(bench, "job")
+    for number in range(1, 13):
+        bench.until(1800 * number)
+        # No request of queue b is ever the first to end, so the quota of `job` comes free while its GPU is busy.
+        for prefix, fields in (("later", later), ("other", other)):
+            running = bench.active(prefix)
+            bench.acquire(f"{prefix}{number}", **fields)
+            for name in running:
+                bench.release(name)
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("queues", "later", "other"),
+    [
+        ({"a": {"quota": 1}}, {}, {}),
+        ({"a": {"quota": 1}}, {"time_limit": "1h"}, {"time_limit": "1d"}),
+        (ORGANISATION, {}, {}),
+        (ORGANISATION, {"queue": "sibling"}, {}),
+    ],
+    ids=["own quota", "holders that end early", "parent's quota", "sibling's borrowing"],
+)
+def test_streams_of_newer_work_do_not_keep_it_from_running(queues, later, other):
+    bench = among_streams(queues | {"a": queues["a"] | {"min_runtime": "1d"}}, later, other)
+    assert bench["job"].state == "active"
+
+
+def test_its_room_in_a_parents_quota_is_not_held_against_a_siblings_own_quota():
+    queues = {"org": {"quota": 2}, "a": {"parent": "org", "quota": 1}, "sibling": {"parent": "org", "quota": 1}}
+    bench = Bench(node(1, "x"), node(4, "y"), queues=queues | {"b": {"quota": 1}})
+    bench.acquire("job", queue="a", hosts="x", **JOB)
+    suspend(bench, "job")
+    bench.acquire("b0", queue="b", hosts="x")
+    resume(bench, "job")
+    bench.many("later", 2, queue="a", **SOFT)
+    bench.at(3600)
+    bench.acquire("b1", queue="b", hosts="x", wait=True)
+    bench.release("b0")
+    assert "The quota of queue a is in use" in bench["job"].reason.message
+    assert bench.acquire(queue="sibling", **SOFT).state == "active"
+    assert bench.acquire(queue="sibling", time_limit="1m", **SOFT).reason.message == (
+        "It fits, but what is left of the quota of queue org is held for job, which is suspended."
+    )
+
+
+def test_once_it_has_resumed_newer_work_of_its_queue_can_make_it_a_borrower_again():
+    bench = passed_over_once()
+    bench.acquire("a1", queue="a", hosts="y", **SOFT)
+    bench.release("a0")
+    bench.acquire("b2", queue="b", hosts="x", wait=True)
+    bench.release("b1")
+    assert bench.active() == ["a1", "job"]
+    bench.until(3700)
+    assert bench.active() == ["a1", "b2"]
+
+
+def test_after_spared_wide_work_no_newer_wide_work_of_that_queue_gets_its_gpu():
+    bench = behind_wide_work(own_quota=1, other_quota=2)
+    bench.acquire("next", queue="b", hosts="x", gpus=2, **SOFT)
+    bench.until(86400)
+    bench.release("newer0")
+    bench.release("newer1")
+    bench.release("wide")
+    bench.until(90000)
+    assert bench.active() == ["job"]
+
+
 def searches_during_events(bench):
     preemptor = bench.engine.scheduler.preemptor
     with patch.object(preemptor, "find_plan", wraps=preemptor.find_plan) as find_plan:
