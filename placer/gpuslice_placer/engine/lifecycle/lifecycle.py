@@ -171,7 +171,11 @@ class Lifecycle:
 
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
-        """Undo, on exit, every change to the records that was made inside, and give back the ids that were used."""
+        """Undo, on exit, every change to the records that was made inside, and give back the ids that were used.
+
+        Ids break ties, so a dry run that used some up could change later decisions. In return, whatever is kept by
+        grant id must go with its grant, or be checked against the record before it is acted on, as timers are.
+        """
         earlier = self.state.take_changes()
         ids = self.ids
         try:

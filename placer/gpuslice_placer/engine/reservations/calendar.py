@@ -72,6 +72,8 @@ class Calendar:
         self.planned_jobs.account_changed(old, new)
         if new:
             self._departures.watch(new.grant)
+        elif old:
+            self._departures.forget(old.grant)
 
     def invalidate(self) -> None:
         self.curves.invalidate()

@@ -86,6 +86,19 @@ def test_the_advice_is_for_the_room_that_is_booked_last():
     )
 
 
+def test_a_dry_run_sets_no_timer_for_the_grant_that_gets_its_id():
+    bench = Bench(node(1))
+    book(bench.state, maintenance=True)
+    due = bench.engine.next_due()
+    assert bench.batch({"preemptible": True, "grace": "2m"}, dry_run=True)[0].state == "active"
+    assert bench.engine.next_due() == due
+    bench.state.put_booking("b", None)
+    bench.acquire("firm")
+    book(bench.state, maintenance=True)
+    bench.until(3 * HOUR)
+    assert bench["firm"].state == "active"
+
+
 def test_a_blocked_request_does_not_hide_shorter_or_preemptible_ones():
     bench = booked(gpus=3)
     bench.acquire("first", **BOB, gpus=3, time_limit="10m")
