@@ -4,11 +4,13 @@ import random
 from collections import Counter
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from gpuslice_placer.engine.handlers import hosts, suspension, suspension_reports
 from gpuslice_placer.engine.lifecycle.idling import mark_idle
 from gpuslice_placer.engine.model.records import replace
+from gpuslice_placer.engine.preemption.worth import earliest_worth_it, worth_it_at
 from gpuslice_placer.engine.shadow.snapshot import Shadow, Snapshot
 from gpuslice_shared.base.errors import Blocked
 from gpuslice_shared.protocol.messages import SlotStatus
@@ -156,6 +158,24 @@ def test_nothing_is_overbooked_the_fleet_settles_and_all_suspended_work_comes_ba
     while bench.active():
         bench.release(bench.active()[0])
     assert not bench.state.grants
+
+
+def test_the_bound_that_skips_searches_is_never_later_than_the_rule_of_worth():
+    compared = 0
+    for bench in (bench for seed in SEEDS for bench in Scenario(seed).steps()):
+        scheduler, now = bench.engine.scheduler, bench.engine.now
+        candidates = scheduler.preemptor.candidates
+        candidates.sync()
+        candidates.check_suspensions(now)
+        rows = np.flatnonzero(candidates.alive)
+        for entry in scheduler.pending.marked(scheduler.pending.suspended & ~scheduler.pending.nominated):
+            since, charge = (np.full(len(rows), each) for each in (entry.grant.waits_since, entry.requested[0]))
+            for row, bound in zip(rows, earliest_worth_it(candidates, rows, since, charge, now), strict=True):
+                victim = candidates.entries[row]
+                copy_s = {victim.grant.id: candidates.copy_s[row]} if candidates.can_suspend[row] else {}
+                assert bound <= worth_it_at(entry, [victim], copy_s, now)
+                compared += 1
+    assert compared
 
 
 @pytest.mark.parametrize("seed", range(seed_count(1)))

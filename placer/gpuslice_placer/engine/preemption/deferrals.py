@@ -1,12 +1,24 @@
 """The stops that have been put off, by the pending grant that they would make room for."""
 
+import numpy as np
+
+from gpuslice_placer.engine.cluster.host_index import Array
+from gpuslice_placer.engine.preemption.candidates import CandidateIndex
 from gpuslice_placer.engine.preemption.worth import Deferral
 
-# With more candidates than this, a search that stopped nothing is not repeated at each event. It is *reviewed* only
-# once the wait has grown by the given part, or by the given time if that is more.
-MAX_ROWS_ALWAYS_SEARCHED = 24
-REVIEW_PART = 0.25
+_MAX_ROWS_ALWAYS_SEARCHED = 24
+_REVIEW_PART = 0.25
 MIN_REVIEW_S = 5.0
+
+
+def searches_are_costly(candidates: CandidateIndex) -> bool:
+    """Whether there are too many candidates for a search that stopped nothing to be repeated at each event."""
+    return len(candidates.rows) > _MAX_ROWS_ALWAYS_SEARCHED
+
+
+def next_review(since: float | Array, now: float) -> Array:
+    """Return when a costly search is *reviewed*, or repeated: once the wait that began then has grown by a part."""
+    return np.asarray(now + np.maximum(MIN_REVIEW_S, _REVIEW_PART * (now - since)))
 
 
 class Deferrals:

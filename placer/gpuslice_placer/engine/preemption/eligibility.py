@@ -52,7 +52,7 @@ class Eligibility:
     """Decides which candidates a pending grant may take. Its masks are over the `CandidateIndex`."""
 
     def __init__(self, admission: Admission, candidates: CandidateIndex, wake_by: Callable[[float], None]) -> None:
-        """`wake_by` is told when a candidate that was passed over will lose its protection."""
+        """`wake_by` is told when a candidate that is left out will lose its protection."""
         self._admission = admission
         self._accounts = admission.accounts
         self._candidates = candidates

@@ -11,7 +11,7 @@ from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.admission.idle_room import IdleRoom
 from gpuslice_placer.engine.preemption.candidates import CandidateIndex
 from gpuslice_placer.engine.preemption.costs import cost_of_less_work
-from gpuslice_placer.engine.preemption.deferrals import MAX_ROWS_ALWAYS_SEARCHED, MIN_REVIEW_S, REVIEW_PART, Deferrals
+from gpuslice_placer.engine.preemption.deferrals import Deferrals, next_review, searches_are_costly
 from gpuslice_placer.engine.preemption.eligibility import Attempt, Eligibility
 from gpuslice_placer.engine.preemption.plan_search import PlanSearch, cost_of
 from gpuslice_placer.engine.preemption.policies import Preempt, PreemptionContext
@@ -41,7 +41,7 @@ class Preemptor:
         self._accounts = admission.accounts
         self.candidates = CandidateIndex(admission.accounts, admission.pending.gpu_numbers)
         self.idle_room = IdleRoom(admission)
-        self.wake_at = inf  # When a candidate that was passed over loses its protection, or a deferral ends.
+        self.wake_at = inf  # When a candidate that a search left out loses its protection, or a deferral ends.
         self.eligibility = Eligibility(admission, self.candidates, self._wake_by)
         self._search = PlanSearch(admission, self.candidates, self.eligibility)
         self.prospects = ProspectFinder(admission, self.candidates, self.eligibility, self._wake_by)
@@ -208,7 +208,7 @@ class Preemptor:
         victims = tuple(entry.grant.id for entry in plan.victims)
         until = self.turnover.put_off_until(incoming, plan, may_use)
         if until > now:
-            review_at = until if len(self.candidates.rows) > MAX_ROWS_ALWAYS_SEARCHED else now
+            review_at = until if searches_are_costly(self.candidates) else now
             deferral = Deferral("turnover", until, review_at, len(victims), suspends=plan.only_suspends, spared=victims)
         elif (until := self._spared_until(incoming, victims)) > now:
             deferral = Deferral("earlier_request", until, now, len(victims), suspends=plan.only_suspends)
@@ -245,9 +245,9 @@ class Preemptor:
 
     def _review_at(self, incoming: GrantAccount, until: float, now: float) -> float:
         """Return when to repeat a search whose stop is put off until that time."""
-        if len(self.candidates.rows) <= MAX_ROWS_ALWAYS_SEARCHED:
+        if not searches_are_costly(self.candidates):
             return now
-        return min(until, now + max(MIN_REVIEW_S, REVIEW_PART * (now - incoming.grant.waits_since)))
+        return min(until, float(next_review(incoming.grant.waits_since, now)))
 
     def _open_actions(self, incoming: GrantAccount, now: float) -> tuple[PreemptionContext, list[Attempt]]:
         """Return the context for the grant's search, and the attempts to evict that are open to it."""

@@ -10,7 +10,7 @@ from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.preemption.candidates import CandidateIndex
 from gpuslice_placer.engine.preemption.clearable import ClearableGpus
-from gpuslice_placer.engine.preemption.deferrals import MAX_ROWS_ALWAYS_SEARCHED, MIN_REVIEW_S, REVIEW_PART
+from gpuslice_placer.engine.preemption.deferrals import MIN_REVIEW_S, next_review, searches_are_costly
 from gpuslice_placer.engine.preemption.eligibility import Eligibility
 from gpuslice_placer.engine.preemption.policies import reclaimable_by_queue
 from gpuslice_placer.engine.preemption.resume_prospects import search_times
@@ -85,9 +85,9 @@ class ProspectFinder:
         often seems to have room for moves and seldom has.
         """
         pending = self._admission.pending
-        if len(self._candidates.rows) > MAX_ROWS_ALWAYS_SEARCHED and pending.suspended.any():
+        if searches_are_costly(self._candidates) and pending.suspended.any():
             mask = mask & (pending.moves_retry_at <= now)
-            retry_at = now + np.maximum(MIN_REVIEW_S, REVIEW_PART * (now - pending.since[mask]))
+            retry_at = next_review(pending.since[mask], now)
             # Times are rounded up, so that one cycle serves many grants.
             pending.moves_retry_at[mask] = np.ceil(retry_at / MIN_REVIEW_S) * MIN_REVIEW_S
 

@@ -82,6 +82,9 @@ def earliest_worth_it(candidates: CandidateIndex, rows: Array, since: Array, cha
 
     `since` and `charge` are those of the suspended grants, with one element for each of the rows. A suspendable
     candidate counts as the cheaper of a stop and a suspension, unless the last search found that it can be suspended.
+
+    It restates the rule for single victims in arrays, since each cycle asks it about all suspended grants. A bound that
+    is too late delays resumes, so a property test compares the two functions.
     """
     size, unsaved_since = candidates.size.take(rows), np.minimum(now, candidates.unsaved_since.take(rows))
     is_wide = size > BILLION
