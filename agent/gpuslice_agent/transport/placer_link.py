@@ -69,10 +69,9 @@ class PlacerLink(Connection):
             raise
 
     async def _publish_report(self, client: aiomqtt.Client) -> None:
-        # Both are taken before the first await, so that the report names this very inventory.
-        inventory = self._agent.inventory.describe()
         report = self._agent.report(self._connection)
-        if self._sent_inventory != inventory.id:
+        if self._sent_inventory != report.inventory_id:
+            inventory = self._agent.inventory.describe()  # No await lies between the two, so the report names this one.
             self._sent_inventory = inventory.id
             await client.publish(topics.from_host(self._host, "inventory"), inventory.model_dump_json())
         await client.publish(topics.from_host(self._host, "report"), report.model_dump_json())

@@ -49,8 +49,9 @@ def add_service(service: object, server: grpc.aio.Server) -> None:
         )
         parse = GetMessageClass(method.input_type).FromString
         handlers[method.name] = handler(getattr(service, method.name), parse, _serialise)
+    # The methods are not also added as "registered" ones: gRPC's asyncio server would then wait on one task for each
+    # method, anew for every call.
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(descriptor.full_name, handlers)])
-    server.add_registered_method_handlers(descriptor.full_name, handlers)
 
 
 def _serialise(answer: Message | bytes) -> bytes:
