@@ -7,5 +7,5 @@ one element for each row of the `PendingIndex`, and a method that "marks" grants
 
 A suspended grant that is in line to resume counts as pending here, with a demand for only its own GPU (`own_gpu.py`).
 
-Read `admission.py` first, then `backfill.py`.
+Read `admission.py` first, then `backfill.py` and `reserved_quota.py`.
 """

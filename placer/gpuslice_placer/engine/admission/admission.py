@@ -1,15 +1,12 @@
 """Admission: whether a pending grant may start on free capacity now."""
 
-from collections.abc import Sequence
-from math import inf
-from typing import NamedTuple
-
 import numpy as np
 
 from gpuslice_placer.engine.admission.backfill import BackfillPlanner
+from gpuslice_placer.engine.admission.blocker import Blocker
 from gpuslice_placer.engine.admission.own_gpu import is_on_gpu
-from gpuslice_placer.engine.admission.passed_over import must_leave_room, passed_over
 from gpuslice_placer.engine.admission.pending import PendingIndex
+from gpuslice_placer.engine.admission.reserved_quota import ReservedQuota
 from gpuslice_placer.engine.admission.starvation import yields_to_deadlines
 from gpuslice_placer.engine.admission.tournament import Tournament
 from gpuslice_placer.engine.cluster.host_bits import bits_of
@@ -24,20 +21,8 @@ from gpuslice_placer.engine.queues.future import FutureReservations
 from gpuslice_placer.engine.queues.guarantee import may_be_inside_quota, passes_reservation_of
 from gpuslice_placer.engine.queues.reservation import Reservation, book_reservations, is_leaving, nominations
 from gpuslice_placer.engine.queues.transaction import QuotaTransaction, amounts_of, place_within_limits
-from gpuslice_placer.engine.queues.tree import Queue, QuotaCounter
 
 _MAX_RESERVATIONS = 16  # One decision looks at no more pending grants than this for reservations.
-
-
-class Blocker(NamedTuple):
-    """What keeps a grant from starting.
-
-    With only a counter, the grant would exceed that limit. With only a reservation, it fits but would delay that
-    reservation. With both, what is left under the limit is reserved. With neither, there is no room.
-    """
-
-    counter: QuotaCounter | None = None
-    reservation: Reservation | None = None
 
 
 class Admission:
@@ -56,6 +41,7 @@ class Admission:
         self.fair_share = FairShare(accounts, future)
         self._tournament = Tournament(pending, accounts.table)
         self.backfill = BackfillPlanner(accounts, solver, future)
+        self.reserved_quota = ReservedQuota(accounts, pending, future, self.backfill, self.first, self.inputs)
         # The caches of `reservations`. They are valid while `_cache_key` is current.
         self._cache_key: object = None
         self._may_reserve: Array = np.zeros(0, bool)
@@ -63,8 +49,6 @@ class Admission:
         self._starving: Array = np.zeros(0, bool)
         self._first_by_mask: dict[bytes, GrantAccount | None] = {}
         self._reservation_of: dict[GrantAccount, Reservation | None] = {}
-        self._quota_reserved_against: dict[GrantAccount, Reservation | None] = {}
-        self._passed_over: dict[Queue, list[GrantAccount]] = {}
 
     def inputs(self, now: float) -> object:
         """Return a value that changes whenever an answer might: with the accounts, the fleet or the fair order."""
@@ -118,10 +102,10 @@ class Admission:
             if nothing_is_reserved:
                 return plan
             if not entry.grant.promised and own_hosts is None:  # Otherwise quota is set aside for this very grant.
-                blocker = self.check_reserved_quota(entry, amounts_of(accounts, plan), now)
+                blocker = self.reserved_quota.check(entry, amounts_of(accounts, plan), now)
                 if blocker:
                     return blocker
-            elif blocker := self.check_quota_for_max(entry, amounts_of(accounts, plan)):
+            elif blocker := self.reserved_quota.check_for_max(entry, amounts_of(accounts, plan)):
                 return blocker
             return self._place_beside_reservations(entry, plan, now, budget, own_hosts)
 
@@ -277,8 +261,8 @@ class Admission:
     def _cached_reservation(self, entry: GrantAccount, now: float) -> Reservation | None:
         """Return the grant's reservation, or None if it has none or if the quota that it needs is another's."""
         if entry not in self._reservation_of:
-            is_held_back = self.quota_reserved_against(entry, now)
-            self._reservation_of[entry] = None if is_held_back else self._reservation(entry, now)
+            held_back = self.reserved_quota.against(entry, now)
+            self._reservation_of[entry] = None if held_back else self.backfill.reservation_if_quota_allows(entry, now)
         return self._reservation_of[entry]
 
     def _ahead_of(self, entry: GrantAccount, suspended: Array, now: float) -> Array:
@@ -350,7 +334,7 @@ class Admission:
             if before and passes_reservation_of(before, first):
                 eligible &= (pending.leaf != pending.leaf[row]) | (pending.charge < pending.charge[row])
                 continue
-            if held := self.quota_reserved_against(first, now):
+            if held := self.reserved_quota.against(first, now):
                 alike = pending.later_in_its_queue(row) if held.kind == "quota" else pending.same_limits(row)
                 eligible &= ~(alike & pending.no_smaller(row))
                 eligible[row] = False
@@ -380,189 +364,9 @@ class Admission:
             self._may_reserve &= self._starving
         self._first_by_mask = {}
         self._reservation_of = {}
-        self._quota_reserved_against = {}
-        self._passed_over = {}
 
     def _cached_first(self, mask: Array, now: float) -> GrantAccount | None:
         key = mask.tobytes()
         if key not in self._first_by_mask:
             self._first_by_mask[key] = self.first(mask, now)
         return self._first_by_mask[key]
-
-    def _reservation(self, entry: GrantAccount, now: float) -> Reservation | None:
-        """Return the grant's backfill reservation.
-
-        Return None if it needs quota that is set aside for a service's forecast scale-up: it could not start anyway,
-        so reserving would only idle GPUs.
-        """
-        if self.future.short_of_quota(entry, list(entry.requested)):
-            return None
-        return self.backfill.reservation(entry, now)
-
-    # Reserved quota.
-
-    def check_reserved_quota(self, entry: GrantAccount, amounts: list[int], now: float) -> Blocker | None:
-        """Return a blocker if charging `amounts` would take quota that is reserved for a curve or an earlier grant.
-
-        A large grant can starve for lack of quota just as for lack of GPUs, so quota is reserved as capacity is.
-        """
-        if shortage := self.future.short_of_quota(entry, amounts):
-            return Blocker(*shortage)
-        if for_suspended := self._quota_for_suspended(entry, amounts, now):
-            return for_suspended
-        # A limit is contested if it cannot admit this grant together with all the others that are pending under it.
-        contested = [
-            counter
-            for counter in entry.limits
-            if counter.requested - entry.requested[counter.scope] + amounts[counter.scope] > counter.room()
-        ]
-        first = self.first_under_limits(contested, now, entry) if contested else None
-        if first is None or first is entry:
-            return None
-
-        def needed_by_both(counter: QuotaCounter) -> int:
-            return first.requested[counter.scope] + amounts[counter.scope]
-
-        too_small = [
-            counter
-            for counter in contested
-            if counter in first.counters and amounts[counter.scope] and needed_by_both(counter) > counter.room()
-        ]
-        if not too_small:
-            return None
-        reservation = self.reservation_under_limits(first, now)
-        if reservation is None or now + entry.max_hold <= reservation.starts_at:
-            return None
-        for counter in too_small:
-            released = sum(amount for end, amount in self._releases(counter, now) if end <= reservation.starts_at)
-            if needed_by_both(counter) > counter.limit - counter.use + released:
-                return Blocker(counter, reservation)
-        return None
-
-    def _quota_for_suspended(self, entry: GrantAccount, amounts: Sequence[int], now: float) -> Blocker | None:
-        """Return a blocker if charging `amounts` would leave a `passed_over` grant no room in a quota that they share.
-
-        A short time limit is no exception. The work on that grant's GPU may end early, and if the quota were full just
-        then, the grant would be passed over again.
-        """
-        grant, pending = entry.grant, self.pending
-        if not (amounts[0] and grant.state == "pending" and pending.suspended.any()):
-            return None
-        if grant.promised or (self.accounts.booked and self.accounts.booked.usable_by(grant, now)):
-            return None
-        self._refresh_caches(now)
-        for queue in entry.leaf.path:
-            if not queue.quota[0]:
-                continue
-            if queue not in self._passed_over:
-                starving = self._starving & pending.suspended & pending.allowed & pending.waits & ~pending.nominated
-                self._passed_over[queue] = passed_over(queue, self.accounts, pending, starving)
-            room = queue.quota[0] - queue.total[0].use - amounts[0]
-            for suspended in self._passed_over[queue]:
-                is_in_the_way = suspended.requested[0] > room and must_leave_room(entry, amounts, suspended)
-                if is_in_the_way and (reservation := self._reservation(suspended, now)):
-                    from_now = reservation._replace(kind="quota", starts_at=now, start_known=False)
-                    return Blocker(queue.guaranteed[0], from_now)
-        return None
-
-    def check_quota_for_max(self, entry: GrantAccount, amounts: list[int]) -> Blocker | None:
-        """Return a blocker if a job that cannot be stopped would take quota that a service needs at its max.
-
-        This holds for a planned job too, since other work may have taken quota after the plan was made.
-        """
-        if entry.grant.promised or not self.future.held_for_max(entry.grant):
-            return None
-        shortage = self.future.short_of_quota(entry, amounts)
-        return Blocker(*shortage) if shortage and shortage[1].kind == "max" else None
-
-    def quota_reserved_against(self, entry: GrantAccount, now: float) -> Reservation | None:
-        """Return an earlier grant's or a service's reservation of quota that this grant would otherwise have room in.
-
-        The grant cannot start then, wherever there is room. So it neither reserves room nor has others stopped.
-        """
-        if entry.limits and (for_max := self.check_quota_for_max(entry, list(entry.requested))):
-            return for_max.reservation
-        if entry.over_limit() or (self.future.active and self.future.hosts_of(entry)):
-            return None
-        if for_suspended := self._quota_for_suspended(entry, entry.requested, now):
-            return for_suspended.reservation
-        if not entry.limits:
-            return None
-        self._refresh_caches(now)
-        if entry not in self._quota_reserved_against:
-            blocker = self.check_reserved_quota(entry, list(entry.requested), now)
-            reservation = blocker.reservation if blocker else None
-            self._quota_reserved_against[entry] = reservation if reservation and reservation.kind == "pending" else None
-        return self._quota_reserved_against[entry]
-
-    def first_under_limits(self, counters: list[QuotaCounter], now: float, entry: GrantAccount) -> GrantAccount | None:
-        """Return the first pending grant in fair order that competes with `entry` under one of these limits.
-
-        That may be `entry` itself, if it is pending. A grant is skipped if it is blocked by a limit that `entry` does
-        not share, since holding `entry` back would not help it. So is a would-be borrower, if `entry` is inside its
-        quota.
-        """
-        pending = self.pending
-        own_row = pending.rows.get(entry.grant.id)
-        mask = pending.allowed & pending.waits & ~(pending.nominated | pending.planned)
-        mask &= pending.charged_to_any(counters)
-        mask &= pending.within_user_limits() | pending.same_user_key(entry)
-        while True:
-            if own_row is not None:
-                mask[own_row] = True
-            first = self.first(mask, now)
-            if first is None or first is entry:
-                return first
-            other_limits = (counter for counter in first.limits if counter not in entry.counters)
-            admitted = all(first.requested[counter.scope] <= counter.room() for counter in other_limits)
-            if admitted and not passes_reservation_of(entry, first):
-                return first
-            # The same holds for every grant with the same quota key that is at least as large.
-            row = pending.rows[first.grant.id]
-            alike = (pending.quota_key == pending.quota_key[row]) & (pending.charge >= pending.charge[row])
-            if admitted:  # Queues without limits of their own share a quota key, but not their quotas.
-                alike &= pending.leaf == pending.leaf[row]
-            mask &= ~alike
-
-    def reservation_under_limits(self, entry: GrantAccount, now: float) -> Reservation | None:
-        """Return the grant's backfill reservation, postponed until its limits will let it start.
-
-        If time limits do not say when that will be, only a starving grant gets a reservation.
-        """
-        admitted_at = max([now, *(self._admitted_at(entry, counter, now) for counter in entry.limits)])
-        if admitted_at == inf and not self.backfill.is_starving(entry, now):
-            return None
-        reservation = self._reservation(entry, now)
-        if reservation is None:
-            return None
-        if admitted_at == inf:
-            return reservation._replace(start_known=False)
-        return reservation._replace(starts_at=max(admitted_at, reservation.starts_at))
-
-    def _admitted_at(self, entry: GrantAccount, counter: QuotaCounter, now: float) -> float:
-        """Return when enough work will have ended for the grant to fit under this limit, or infinity if unknown."""
-        requested = entry.requested[counter.scope]
-        missing = requested - (counter.limit - counter.use)
-        if not requested or missing <= 0:
-            return now
-        for end, amount in sorted(self._releases(counter, now)):
-            missing -= amount
-            if missing <= 0:
-                return end
-        return inf
-
-    def _releases(self, counter: QuotaCounter, now: float) -> list[tuple[float, int]]:
-        """Return, for each placed grant that counts against the limit, its latest end and the amount that it frees.
-
-        The end is unknown while one of the grant's hosts is down, since that host confirms no exit.
-        """
-        accounts = self.accounts
-        releases = []
-        for grant_id in {*accounts.state.owners.values(), *accounts.nominated}:
-            entry = accounts.entries[grant_id]
-            if counter in entry.counters:
-                grant = entry.grant
-                end = now + entry.max_hold if grant.promised else grant.frees_at(now)
-                confirms = all(accounts.state.hosts[slot.host].up for slot in grant.slots if slot.holds_resources)
-                releases.append((end if confirms else inf, entry.use[counter.scope]))
-        return releases

@@ -110,6 +110,15 @@ class BackfillPlanner:
             return True
         return starvation.is_starving(now - entry.grant.waits_since, self._accounts.config)
 
+    def reservation_if_quota_allows(self, entry: GrantAccount, now: float) -> Reservation | None:
+        """Return the grant's reservation, unless it needs quota that is set aside for a service's forecast scale-up.
+
+        It could then not start anyway, so reserving would only idle GPUs.
+        """
+        if self._future.short_of_quota(entry, list(entry.requested)):
+            return None
+        return self.reservation(entry, now)
+
     def reservation(self, entry: GrantAccount, now: float) -> Reservation | None:
         """Return a reservation of the earliest room that time limits guarantee.
 
@@ -238,7 +247,7 @@ class BackfillPlanner:
     def _place(self, entry: GrantAccount, hosts: Array, start: float) -> GangAssignment | None:
         accounts, budget = self._accounts, Budget(_SEARCH_BUDGET)
         if exceeded_limit(entry, accounts.min_charge(entry), soon=True):
-            # The grant waits for its limits too. `Admission.reservation_under_limits` accounts for that wait.
+            # The grant waits for its limits too. `ReservedQuota.reservation_under_limits` accounts for that wait.
             with accounts.booked.outside(accounts.booked.closed_to(entry.grant, start), hosts) as unbooked:
                 return self._solver.place(entry.demand, budget, unbooked)
         plan = place_within_limits(accounts, self._solver, entry, budget, hosts, soon=True, start=start)

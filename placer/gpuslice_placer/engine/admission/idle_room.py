@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gpuslice_placer.engine.admission.admission import Admission, Blocker
+from gpuslice_placer.engine.admission.admission import Admission
+from gpuslice_placer.engine.admission.blocker import Blocker
 from gpuslice_placer.engine.cluster import filters
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.cluster.transaction import Transaction
@@ -82,13 +83,13 @@ class IdleRoom:
         if own_hosts:
             found = self._try_on(entry, candidates, reservations, self._state.host_index.mask_of(own_hosts), now)
             if isinstance(found, Displacement):
-                return admission.check_quota_for_max(entry, amounts_of(self._accounts, found.plan)) or found
+                return admission.reserved_quota.check_for_max(entry, amounts_of(self._accounts, found.plan)) or found
             if entry.planned:
                 return found
         found = self._try_on(entry, candidates, reservations, admission.solver.hosts_that_can_run(entry.demand), now)
         if isinstance(found, Blocker):
             return found
-        return admission.check_reserved_quota(entry, amounts_of(self._accounts, found.plan), now) or found
+        return admission.reserved_quota.check(entry, amounts_of(self._accounts, found.plan), now) or found
 
     def _try_on(
         self,

@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from gpuslice_placer.engine.admission.admission import Admission, Blocker
+from gpuslice_placer.engine.admission.admission import Admission
+from gpuslice_placer.engine.admission.blocker import Blocker
 from gpuslice_placer.engine.admission.booking_reasons import explain_all_booked, explain_booked, with_own_booking
 from gpuslice_placer.engine.admission.idle_room import IdleRoom
 from gpuslice_placer.engine.admission.own_gpu import is_on_gpu
@@ -190,12 +191,12 @@ class PendingReasons:
             return None
         if admission.reservations(pending.usable_hosts(pending.rows[entry.grant.id]), now, before=entry):
             return None
-        return admission.reservation_under_limits(entry, now)
+        return admission.reserved_quota.reservation_under_limits(entry, now)
 
     def _is_first_under(self, counters: list[QuotaCounter], entry: GrantAccount, now: float) -> bool:
         key = *counters, entry.grant.user
         if key not in self._first_under_limits:
-            self._first_under_limits[key] = self._admission.first_under_limits(counters, now, entry)
+            self._first_under_limits[key] = self._admission.reserved_quota.first_under_limits(counters, now, entry)
         first = self._first_under_limits[key]
         return first is not None and first.grant.id == entry.grant.id
 

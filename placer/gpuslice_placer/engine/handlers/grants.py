@@ -131,7 +131,8 @@ def _undo_if_delaying(engine: Engine, original: Grant, reservations: list[Reserv
         )
     scheduler = engine.scheduler
     for before in reservations:
-        after = scheduler.admission.reservation_under_limits(scheduler.accounts.entries[before.grant.id], engine.now)
+        entry = scheduler.accounts.entries[before.grant.id]
+        after = scheduler.admission.reserved_quota.reservation_under_limits(entry, engine.now)
         if after is None or after.starts_at > before.starts_at or after.start_known < before.start_known:
             engine.lifecycle.put(original)
             grace = original.request.grace or 0
@@ -242,11 +243,13 @@ def _reservations_under_same_limits(engine: Engine, grant: Grant) -> list[Reserv
     admission = engine.scheduler.admission
     account = engine.scheduler.accounts.entries[grant.id]
     contested = [counter for counter in account.limits if counter.requested]
-    firsts = dict.fromkeys(admission.first_under_limits([counter], engine.now, account) for counter in contested)
+    firsts = dict.fromkeys(
+        admission.reserved_quota.first_under_limits([counter], engine.now, account) for counter in contested
+    )
     reservations = []
     for first in firsts:
         if first is None or first is account:
             continue
-        if reservation := admission.reservation_under_limits(first, engine.now):
+        if reservation := admission.reserved_quota.reservation_under_limits(first, engine.now):
             reservations.append(reservation)
     return reservations

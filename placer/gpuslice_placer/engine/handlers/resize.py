@@ -226,7 +226,7 @@ def _check_quota(engine: Engine, grant: Grant, amounts: list[int], *, may_delay:
     if may_delay:
         return
     entry = engine.scheduler.accounts.entries[grant.id]
-    blocker = engine.scheduler.admission.check_reserved_quota(entry, amounts, engine.now)
+    blocker = engine.scheduler.admission.reserved_quota.check(entry, amounts, engine.now)
     if blocker and blocker.reservation:
         raise Blocked(f"memory: that would take quota that is kept for {blocker.reservation.grant.name}")
 

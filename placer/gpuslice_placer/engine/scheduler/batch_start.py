@@ -42,7 +42,7 @@ def start_together(scheduler: Scheduler, grant_ids: list[str], now: float) -> No
         if not plan or booked.in_the_way(entry.grant, plan):
             continue
         amounts = amounts_of(accounts, plan)
-        if not exceeded_limit(entry, amounts) and not admission.check_reserved_quota(entry, amounts, now):
+        if not exceeded_limit(entry, amounts) and not admission.reserved_quota.check(entry, amounts, now):
             scheduler.start(entry, plan)
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuslice_placer.engine.admission.admission import Admission, Blocker
+from gpuslice_placer.engine.admission.admission import Admission
+from gpuslice_placer.engine.admission.blocker import Blocker
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.demand import BILLION
 from gpuslice_placer.engine.preemption.prospects import ProspectFinder, Prospects

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from gpuslice_placer.engine.admission.admission import Admission, Blocker
+from gpuslice_placer.engine.admission.admission import Admission
+from gpuslice_placer.engine.admission.blocker import Blocker
 from gpuslice_placer.engine.admission.idle_room import Displacement
 from gpuslice_placer.engine.cluster.host_bits import EVERY_HOST
 from gpuslice_placer.engine.placement.exact_search import GangAssignment, budget_for
@@ -123,7 +124,7 @@ class Cycle:
 
     def _preempt(self, candidate: Candidate) -> bool:
         """Make room for the grant, or record that no victims would help. Return whether room was made."""
-        if reservation := self._admission.quota_reserved_against(candidate.entry, self._now):
+        if reservation := self._admission.reserved_quota.against(candidate.entry, self._now):
             self._candidates.behind_reserved_quota(candidate, reservation)
             self._blocking.append(reservation)
             self._search_failed = True

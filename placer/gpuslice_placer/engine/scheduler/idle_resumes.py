@@ -83,7 +83,7 @@ class IdleResumes:
         with QuotaTransaction(accounts) as transaction:
             book_reservations(transaction, state, reserved, only=state.hosts[name])
             fits = isinstance(place_within_limits(accounts, admission.solver, entry, None), list)
-        if fits and not admission.check_reserved_quota(entry, amounts, now):
+        if fits and not admission.reserved_quota.check(entry, amounts, now):
             return True
         self._held_back.add(entry.grant.id)
         return False

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuslice_placer.engine.admission.admission import Blocker
+from gpuslice_placer.engine.admission.blocker import Blocker
 from gpuslice_placer.engine.admission.idle_room import Displacement
 from gpuslice_placer.engine.cluster.host_index import Array
 from gpuslice_placer.engine.model.records import Reason, replace
