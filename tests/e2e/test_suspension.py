@@ -7,12 +7,21 @@ import os
 import pytest
 
 import gpuslice
+from gpuslice_launcher.detached.logs import JobLog
 from testkit.cluster import BURN, GPUSLICE, Cluster
 from testkit.waiting import until
 from tests.compatibility import release
 
 FLEET = {"hosts": [{"name": "node", "gpu": {"model": "T4", "memory": "10GiB"}, "gpus": 1, "suspension_tested": True}]}
 CUDA_ERROR_NOT_SUPPORTED = 801
+# As `sitecustomize`, this holds a detached job's supervisor at its start, until the test removes its file.
+SLOW_SUPERVISOR = """
+import os, sys, time
+if "gpuslice_launcher.detached.supervisor" in sys.orig_argv:
+    open(__file__ + ".held", "w").close()
+    while os.path.exists(__file__ + ".held"):
+        time.sleep(0.02)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +107,23 @@ def test_resume_with_wait_returns_when_the_grant_runs_or_ends(cluster):
     _, resume = wait_behind_other_work()
     client.release("job")
     assert resume.wait(30) == 3 and "to resume on" not in resume.stdout.read()
+
+
+def test_a_detached_job_that_is_suspended_before_its_command_starts_runs_after_the_resume(tmp_path, cluster):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_SUPERVISOR)
+    held = tmp_path / "sitecustomize.py.held"
+    env = cluster.env | {"PYTHONPATH": os.fspath(tmp_path), "XDG_STATE_HOME": os.fspath(tmp_path)}
+    cluster.cli("run", "--detach", "--name", "job", "--suspendable", "--", "echo", "ran", env=env)
+    until(held.exists)
+    job = cluster.client.suspend("job")
+    held.unlink()
+    log = JobLog(tmp_path / "gpuslice" / "jobs" / job.id)
+    until(lambda: not log.has_writer)
+
+    cluster.client.resume("job")
+    until(lambda: held.exists() or not cluster.client.get("job").live)
+    held.unlink(missing_ok=True)
+    assert cluster.cli("logs", "--follow", "job", env=env).stdout == "ran\n"
 
 
 def test_a_suspension_that_the_driver_refuses_is_an_error_and_the_job_runs_on(cluster):

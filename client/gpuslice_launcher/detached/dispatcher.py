@@ -221,7 +221,7 @@ class Dispatcher:
                     self._next_check_at[grant.id] = _AT_ONCE
                     return
                 with lock:
-                    (log.folder / f"started.{grant.slots[0].id}").touch(0o600, exist_ok=False)
+                    log.start_marker(grant.slots[0].id).touch(0o600, exist_ok=False)
                     module = [sys.executable, "-P", "-m", "gpuslice_launcher.detached.supervisor"]
                     self._supervisors[grant.id] = subprocess.Popen(
                         [*module, str(self._spool.config), grant.id, str(lock.fileno())],

@@ -117,6 +117,10 @@ class JobLog:
         """The file that the job's supervisor keeps locked."""
         return self.folder / "lock"
 
+    def start_marker(self, slot_id: str) -> Path:
+        """Return the file whose presence keeps the job's command from starting in that slot a second time."""
+        return self.folder / f"started.{slot_id}"
+
     @property
     def has_writer(self) -> bool:
         """Whether a supervisor is running, and so may write more output."""

@@ -46,6 +46,8 @@ def main(config: Path, grant_id: str, lock_fd: int) -> None:
         try:
             with Client(config) as client:
                 grant = _fetch_grant(client, grant_id)
+                if grant.state == "suspended":  # The command has yet to start, and will do so in this same slot.
+                    log.start_marker(grant.slots[0].id).unlink(missing_ok=True)
                 # In both of these cases the job stays in the spool, and the dispatcher takes it up again.
                 if grant.state != "active":
                     return
