@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuslice_placer.engine.cluster import filters
 from gpuslice_placer.engine.cluster.host import Gpu, Host
 from gpuslice_placer.engine.cluster.state import State
 from gpuslice_placer.engine.explain.filter_counts import FilterCounts, Miss
@@ -29,9 +30,15 @@ def unmatched(need: SlotDemand, counts: FilterCounts, hosts: list[Host]) -> str:
     """Say why no host could hold the need even if it were empty."""
     if not hosts:
         return "No host has joined the fleet yet"
-    facts = f"No host could hold {need} even if empty"
+    subject = "No host that offers suspension" if Rejection.NO_SUSPENSION in counts.removed else "No host"
+    facts = f"{subject} could hold {need} even if empty"
     rejection = counts.nearest.why if counts.nearest else None
     if rejection == Rejection.MODEL:
+        # The rules about hosts come first, so they may have removed every GPU of that model.
+        for host in hosts:
+            gpu = next((gpu for gpu in host.gpus if need.takes(gpu.traits)), None)
+            if gpu and (why := filters.check_selector(host, need)):
+                return f"{facts}: the nearest of that model is {describe(Miss(why, host, gpu), need)}"
         models = sorted({gpu.info.model for host in hosts for gpu in host.gpus})
         return f"{facts}: no GPU is of that model; the fleet has {', '.join(models[:8])}"
     if need.hosts and need.hosts.isdisjoint(host.name for host in hosts):

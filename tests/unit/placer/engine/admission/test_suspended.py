@@ -57,6 +57,21 @@ def test_suspendable_work_goes_only_to_hosts_that_offer_suspension():
     assert bench.acquire(**JOB).reason.message.startswith("No host offers suspension, which a host does once `gpusl")
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (JOB | {"models": "h100"}, "the nearest of that model is GPU 0 of big, on a host that does not offer suspen"),
+        (JOB | {"memory": "60GiB"}, "No host that offers suspension could hold 60 GiB even if empty"),
+        ({"models": "h100", "hosts": "n"}, "of that model is GPU 0 of big, on a host that the request does not name"),
+        ({"models": "h200", "hosts": "n"}, "No host could hold 1 whole GPU even if empty: no GPU is of that model"),
+    ],
+)
+def test_a_refusal_does_not_deny_the_gpus_of_a_host_that_is_ruled_out(fields, message):
+    bench = Bench(node(1), node(1, "big", gpu="H100-80GB"))
+    without_suspension(bench, "big")
+    assert message in bench.acquire(**fields).reason.message
+
+
 def test_a_suspendable_share_never_gets_mps():
     bench = Bench(node(1))
     assert device(bench.acquire(memory="2GiB", isolation="mps")).isolation == "mps"
