@@ -19,6 +19,11 @@ def out_of_line(grant: Grant) -> str:
         return "Its GPU state is being copied to host memory."
     if grant.replica:
         return "It resumes when its service needs it."
+    if grant.suspension.cause == "idle" and grant.suspension.resumes == "on_request":
+        return (
+            "It had done no work since it last came back, so it stays away for its queue's `suspend_idle_after`, "
+            "or until `gpuslice resume`."
+        )
     if grant.suspension.cause == "idle":
         return "It resumes once its GPU has room that no other work wants, or in its turn after `gpuslice resume`."
     return "It stays so until `gpuslice resume`."

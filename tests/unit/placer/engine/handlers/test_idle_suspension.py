@@ -75,6 +75,7 @@ def test_one_that_came_back_unasked_blocks_nobody_and_is_not_copied_for_each_gap
     bench.release("second")
     report(bench, 2 * LIMIT + 9, 0)
     assert bench["book0"].state == "suspended"
+    assert "so it stays away" in bench.engine.scheduler.explain(bench["book0"]).reason.message
     report(bench, 2 * LIMIT + 10, 0)
     assert bench["book0"].state == "active"
     report(bench, 2 * LIMIT + 200, 100)  # It has worked since it came back.
