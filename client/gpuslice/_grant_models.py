@@ -161,7 +161,7 @@ class Grant:
     deadline: float | None = None
     grace_seconds: float | None = None
     checkpointed_at: float | None = None
-    gives_way: bool = False  # It is an idle replica, whose room any other work may take.
+    gives_way: bool = False  # Any work may take its room: it is an idle replica, or is past `suspend_idle_after`.
     suspendable: bool = False
     suspension: str | None = None  # One of suspending, suspended or resuming. Only the second frees its GPU.
     suspended_at: float | None = None  # When its present suspension began.

@@ -52,14 +52,14 @@ def totals(state: State, booked: Container[str] = ()) -> Steps[View]:
 
     A GPU whose UUID is in `booked` counts as `booked` instead of `free`, since most users cannot have it.
     """
-    waiting = sum(state.pending_by_user.values())
+    pending = sum(state.pending_by_user.values())
     hosts = list(state.hosts.values())
     view: View = {
         "hosts": len(hosts),
         "hosts_down": sum(not host.up for host in hosts),
         "simulated": any(host.inventory.simulated for host in hosts),
-        "grants": len(state.grants) - waiting,
-        "waiting": waiting,
+        "grants": len(state.grants) - pending,
+        "waiting": pending + state.awaiting_resume,
     }
     parts = yield from mapped(host_totals, hosts)
     states = (each for part in parts for each in part.states)

@@ -611,7 +611,7 @@ class Grant(_message.Message):
     freshness: _builtins.str
     """From Get and Explain: that of the least fresh GPU that it holds."""
     gives_way: _builtins.bool
-    """It is an idle replica, whose room any other work may take."""
+    """Any work may take its room: it is an idle replica, or is past `suspend_idle_after`."""
     suspendable: _builtins.bool
     suspension: _builtins.str
     """In the state `suspended`, one of suspending, suspended or resuming. Only in the second does it hold no GPU memory."""
@@ -7412,6 +7412,7 @@ class Totals(_message.Message):
     grants: _builtins.int
     """The grants that have slots."""
     waiting: _builtins.int
+    """The pending grants, and the suspended ones that wait for their GPU."""
     largest_gpu_mib: _builtins.int
     """The usable memory of the largest GPU, to which all are drawn to scale."""
     measured_mib: _builtins.int

@@ -150,6 +150,7 @@ class State:
         self.names = NameIndex()  # The live grants, by name and user.
         self.owners: dict[str, str] = {}  # The grant's id, by the id of each of its slots that holds resources.
         self.pending_by_user: Counter[str] = Counter()  # The number of pending grants.
+        self.awaiting_resume = 0  # The number of grants with `awaits_resume`.
         self.replicas: dict[str, dict[str, Grant]] = {}  # By service and grant id.
         self.sweep_names: dict[SweepKey, Sweep] = {}  # The live sweeps, by user and name.
         self.sweep_jobs: dict[SweepKey, SweepJobs] = {}  # Their live jobs.
@@ -330,6 +331,7 @@ class State:
         self.dirty_grants[grant.id] = None
         if grant.state == "pending":
             self.pending_by_user[grant.user] -= 1
+        self.awaiting_resume -= grant.awaits_resume
         for slot in grant.slots:
             # An ended slot may have been lost and found again, and its id may now belong to another grant.
             if slot.holds_resources:
@@ -347,6 +349,7 @@ class State:
         self.dirty_grants[grant.id] = None
         if grant.state == "pending":
             self.pending_by_user[grant.user] += 1
+        self.awaiting_resume += grant.awaits_resume
         for slot in grant.slots:
             if slot.holds_resources:
                 self.owners[slot.id] = grant.id

@@ -6,6 +6,7 @@ from gpuslice_placer.engine.handlers import hosts
 from gpuslice_placer.views import totals
 from gpuslice_placer.writer.pacer import at_once
 from tests.support.mixed_fleet import change_record, mixed_fleet
+from tests.support.offline import Bench, node
 
 
 def test_the_totals_follow_each_kind_of_change():
@@ -37,3 +38,12 @@ def test_only_a_host_that_has_changed_is_counted_again():
     with patch.object(totals, "_compute", wraps=totals._compute) as compute:
         at_once(totals.totals(bench.state))
     assert [call.args[0].name for call in compute.call_args_list] == ["small"]
+
+
+def test_a_suspended_grant_counts_as_waiting_while_it_waits_for_its_gpu():
+    bench = Bench(node(1))
+    bench.acquire("job", suspendable=True)
+    bench.acquire("urgent", priority=90, wait=True)
+    assert at_once(totals.totals(bench.state))["waiting"] == 1
+    bench.release("urgent")
+    assert at_once(totals.totals(bench.state))["waiting"] == 0
