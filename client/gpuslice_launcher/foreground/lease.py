@@ -69,7 +69,7 @@ def run_under_lease(
     result = RunResult(1)
     if grant.attempts > 1:
         say(f"{grant.name}: attempt {grant.attempts} of {grant.retries + 1} starts")
-    with renewing(client, grant, _EndWarner().check), ExitStack() as stack:
+    with renewing(client, grant, _EndWarner(grant).check), ExitStack() as stack:
         try:
             result = stack.enter_context(launch)
         except Error as error:
@@ -197,9 +197,10 @@ class _EndWarner:
     Each time limit gets one warning, when a tenth of it is left, or five minutes if that is less.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, grant: Grant) -> None:
         # The grant's own start time is not used, since this host's clock may differ from the placer's.
-        self._started_at = time.monotonic()
+        # It may have been suspended before its command started.
+        self._started_at = time.monotonic() - grant.suspended_seconds
         self._warned_limit: float | None = None
         self._last_notice_at = 0.0
         self._was_suspended = False
