@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuslice_placer.engine.admission.columns import ColumnTable, Numbered, column, doubled, precedes
 from gpuslice_placer.engine.admission.demand_keys import constraints_of, shape_of
-from gpuslice_placer.engine.admission.round_robin import UserRoundRobin
+from gpuslice_placer.engine.admission.round_robin import SavedTurns, UserRoundRobin
 from gpuslice_placer.engine.admission.starvation import is_starving
 from gpuslice_placer.engine.cluster.host_bits import HostSet, bits, bits_of
 from gpuslice_placer.engine.cluster.host_index import Array
@@ -194,10 +194,10 @@ class PendingIndex(ColumnTable):
         finally:
             self._sweep_turn = saved
 
-    def restore_turns(self, stamps: dict[tuple[str, str], float]) -> None:
+    def restore_turns(self, saved: SavedTurns) -> None:
         """Put back the users' round robin as `UserRoundRobin.copy` gave it."""
         self.turns_version += 1
-        self._round_robin.restore(stamps)
+        self._round_robin.restore(saved)
         for (queue, user), user_key in self._user_keys.items():
             self._user_turn[user_key] = self._round_robin.last(queue, user)
 

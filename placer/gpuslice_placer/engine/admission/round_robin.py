@@ -1,6 +1,14 @@
 """The round robin among the users of a queue."""
 
 from math import inf, nextafter
+from typing import NamedTuple
+
+
+class SavedTurns(NamedTuple):
+    """The whole state of a `UserRoundRobin`."""
+
+    stamps: dict[tuple[str, str], float]  # By queue and user.
+    latest: float  # The last stamp given. Without it, a new turn in the same instant could come before earlier ones.
 
 
 class UserRoundRobin:
@@ -23,9 +31,9 @@ class UserRoundRobin:
         """Record a start from before the placer's restart."""
         self._stamps[queue, user] = max(started_at, self.last(queue, user))
 
-    def copy(self) -> dict[tuple[str, str], float]:
-        """Return all stamps, for `restore`."""
-        return dict(self._stamps)
+    def copy(self) -> SavedTurns:
+        """Return the present state, for `restore`."""
+        return SavedTurns(dict(self._stamps), self._latest)
 
-    def restore(self, stamps: dict[tuple[str, str], float]) -> None:
-        self._stamps = stamps
+    def restore(self, saved: SavedTurns) -> None:
+        self._stamps, self._latest = saved

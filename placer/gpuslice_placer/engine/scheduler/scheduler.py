@@ -10,7 +10,7 @@ from gpuslice_placer.engine.admission.backfill import HostChoice
 from gpuslice_placer.engine.admission.idle_room import Displacement
 from gpuslice_placer.engine.admission.pending import PendingIndex
 from gpuslice_placer.engine.admission.pending_reasons import PendingReasons
-from gpuslice_placer.engine.admission.round_robin import UserRoundRobin
+from gpuslice_placer.engine.admission.round_robin import SavedTurns, UserRoundRobin
 from gpuslice_placer.engine.admission.suspended_reasons import out_of_line
 from gpuslice_placer.engine.explain.explainer import Explainer, Explanation
 from gpuslice_placer.engine.lifecycle import suspension
@@ -56,7 +56,7 @@ class Decision(NamedTuple):
 class SavedState(NamedTuple):
     """The scheduling state that does not follow from the records. It passes between the live and a shadow engine."""
 
-    turns: dict[tuple[str, str], float]
+    turns: SavedTurns
     usage_history: UsageHistory
     weights: dict[tuple[str, int], int]
     recent_preemptors: set[str]
