@@ -253,9 +253,10 @@ def test_a_restart_changes_no_room(seed):
         if step % 10 < 9:
             continue
         old = lab.engine
-        old.advance(old.now + 60)  # The live engine has then reviewed its rooms too.
-        old.state.version += 1
-        lab.reconcile()
+        for _ in range(2):  # The live engine then reviews its rooms too, also for work that starts in the first round.
+            old.advance(old.now + 60)
+            old.state.version += 1
+            lab.reconcile()
         new, state = Engine("1", old.now, config=old.config), old.state
         records = {name: host.record for name, host in state.hosts.items()}
         recovery.load(new, records, list(state.grants.values()), bookings=list(state.bookings.values()))

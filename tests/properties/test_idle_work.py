@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuslice_placer.engine.cluster.host_bits import EVERY_HOST
 from gpuslice_placer.engine.lifecycle.idling import mark_busy, mark_idle
 from tests.properties.placement_oracle import Oracle
 from tests.properties.queue_oracle import Fairness
@@ -9,6 +10,11 @@ from tests.properties.test_queues import busy, confirm_all, picture
 from tests.support.seeds import seed_count
 
 SEEDS = range(seed_count(4))
+
+
+def reservations(bench):
+    found = bench.engine.scheduler.admission.reservations(EVERY_HOST, bench.engine.now)
+    return [(each.grant.name, sorted(slot.host for slot in each.slots)) for each in found]
 
 
 def with_idle_work(seed):
@@ -39,7 +45,7 @@ def test_idle_work_stays_within_every_bound_and_busy_work_is_never_displaced(see
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nobody_waits_for_idle_work(seed):
-    """Once the fleet has settled, ending all idle grants lets no waiter start."""
+    """Once the fleet has settled, ending all idle grants lets no waiter start, unless a reservation then moves."""
     for step, (bench, *_) in enumerate(with_idle_work(seed)):
         if step % 10 < 9:
             continue
@@ -47,11 +53,14 @@ def test_nobody_waits_for_idle_work(seed):
         assert not bench.state.nominations
         idle = [grant for grant in bench.state.grants.values() if grant.idle]
         expected = {name: seen for name, seen in picture(bench).items() if not bench.state.names[name].idle}
+        reserved = reservations(bench)
         for grant in idle:
             bench.engine.lifecycle.end(grant, "released")
         bench.fleet._confirm_slots(set(bench.state.hosts))
         bench.engine.scheduler.sync()
         admission = bench.engine.scheduler.admission
+        if reservations(bench) != reserved:  # Of places that are equally early, either may be reserved.
+            continue
         for name, (state, *_) in expected.items():
             if state == "pending":
                 entry = admission.accounts.entries[bench.state.names[name].id]

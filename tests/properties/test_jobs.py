@@ -24,6 +24,7 @@ class Jobs:
         self.latest = {}  # By name, the last record of each grant, ended or not.
         self._after = {}  # By name, the field and the names of the grants for which it waits.
         self._caps = {"s1": 1, "s2": 2}
+        self._nominated = set()  # The jobs that were nominated when a cap changed. They count as running.
         self._cancelled, self._starts = set(), Counter()
         self._put, self._state.put = self._state.put, self._checked_put
 
@@ -42,6 +43,7 @@ class Jobs:
         elif kind < 0.9 and self._state.sweeps:
             sweep = chance.choice(list(self._state.sweeps.values()))
             self._caps[sweep.id] = chance.randint(1, 3)
+            self._nominated |= {grant.name for grant in self._state.grants.values() if grant.promised}
             engine.sweeps.set_cap(sweep, self._caps[sweep.id])
         elif active:
             self._end_and_undo(chance.choice(active))
@@ -76,7 +78,7 @@ class Jobs:
     def _checked_put(self, grant):
         old = self._state.grants.get(grant.id)
         if grant.slots and not (old and old.slots):
-            self._check_placement(grant)
+            self._check_placement(grant, is_past_the_cap=grant.name in self._nominated and bool(old.promised))
         if grant.state == "active" and old.state != "active":
             self._starts[grant.name] += 1
             assert self._starts[grant.name] <= 1 + grant.request.retries + grant.preemptions * grant.request.requeue
@@ -86,12 +88,12 @@ class Jobs:
         self.latest[grant.name] = grant
         return self._put(grant)
 
-    def _check_placement(self, grant):
+    def _check_placement(self, grant, is_past_the_cap):
         assert grant.name not in self._cancelled
         field, names = self._after.get(grant.name, (None, ()))
         for earlier in map(self.latest.get, names):
             assert earlier.result == "succeeded" if field == "after" else not earlier.live
-        if name := grant.request.tags.get("sweep"):
+        if (name := grant.request.tags.get("sweep")) and not is_past_the_cap:
             sweep = self._state.sweep_names.get(("ann", name))
             placed = [job for job in self._state.grants.values() if job.slots and job.request.tags.get("sweep") == name]
             assert len(placed) < self._caps.get(sweep and sweep.id, self._caps[name])

@@ -100,7 +100,7 @@ class IdleRoom:
         now: float,
     ) -> Displacement | Blocker:
         """Place the grant beside the reservations, or else on them if they could be met elsewhere in time."""
-        found = self._search(entry, candidates, reservations, only)
+        found = self._unless_free_already(self._search(entry, candidates, reservations, only))
         if isinstance(found, Displacement) or not reservations:
             return found
         found = self._search(entry, candidates, [], only)
@@ -108,7 +108,14 @@ class IdleRoom:
             return found
         hosts = {choice.host.name for choice in found.plan}
         on_same_hosts = [each for each in reservations if any(slot.host in hosts for slot in each.slots)]
-        return self._admission.check_delay(entry, found.plan, on_same_hosts, now) or found
+        # The reservation is named even if the room is free. A blocker without one would rule out all larger requests,
+        # and among them the reservation's own.
+        return self._admission.check_delay(entry, found.plan, on_same_hosts, now) or self._unless_free_already(found)
+
+    def _unless_free_already(self, found: Displacement | Blocker) -> Displacement | Blocker:
+        """Return a search's result, unless nothing need leave for it. Free room is for `Admission` to give."""
+        is_free = isinstance(found, Displacement) and not (found.idle or self._accounts.leaving)
+        return Blocker() if is_free else found
 
     def _search(
         self, entry: GrantAccount, candidates: list[GrantAccount], reservations: list[Reservation], only: Array | None
@@ -171,7 +178,7 @@ class IdleRoom:
             others = [each for each in idle if each is not spared]
             if others and isinstance(found := place_without(others), list):
                 idle, plan = others, found
-        return Displacement(idle, plan) if idle or accounts.leaving else Blocker()
+        return Displacement(idle, plan)
 
     def in_the_way(
         self,

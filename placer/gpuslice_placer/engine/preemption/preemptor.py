@@ -42,13 +42,14 @@ class Preemptor:
         self.candidates = CandidateIndex(admission.accounts, admission.pending.gpu_numbers)
         self.idle_room = IdleRoom(admission)
         self.wake_at = inf  # When a candidate that a search left out loses its protection, or a deferral ends.
-        self.eligibility = Eligibility(admission, self.candidates, self._wake_by)
+        self.eligibility = Eligibility(admission, self.candidates, self.wake_by)
         self._search = PlanSearch(admission, self.candidates, self.eligibility)
-        self.prospects = ProspectFinder(admission, self.candidates, self.eligibility, self._wake_by)
+        self.prospects = ProspectFinder(admission, self.candidates, self.eligibility, self.wake_by)
         self.deferrals = Deferrals()
         self.turnover = Turnover()
 
-    def _wake_by(self, time: float) -> None:
+    def wake_by(self, time: float) -> None:
+        """Make a cycle due by that time. The request lasts until the next series of searches begins."""
         self.wake_at = min(self.wake_at, time)
 
     @contextmanager
@@ -67,7 +68,7 @@ class Preemptor:
         if isinstance(found, NoPlan) and (deferral := found.deferral):
             self.deferrals.current[grant_id] = deferral
             # If the search was skipped, something may have changed, so it must be made up for at the review.
-            self._wake_by(deferral.review_at if deferral is standing else deferral.until)
+            self.wake_by(deferral.review_at if deferral is standing else deferral.until)
         return found if isinstance(found, NoPlan) else self._with_idle_grants(incoming, found) or NoPlan([])
 
     def _with_idle_grants(self, incoming: GrantAccount, found: PreemptionPlan) -> PreemptionPlan | None:

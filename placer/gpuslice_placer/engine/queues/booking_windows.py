@@ -18,6 +18,8 @@ from gpuslice_placer.engine.model.records import Grant, Slot
 REPLICA_NOTICE_S = 900.0
 # A time limit counts from when the slots are ready. Work stays in its booking if that took no longer than this.
 START_SLACK_S = 60.0
+# Work may end just as a window begins, so the window is closed only a moment after the last such start.
+_CLOSING_MARGIN_S = 1.0
 
 
 class Window(NamedTuple):
@@ -182,6 +184,15 @@ class BookingWindows:
             if is_closed:
                 closed.append(window)
         return closed
+
+    def next_closing(self, grant: Grant) -> float:
+        """Return the next time by which `closed_to` may have another window for a start then, or infinity."""
+        reach = grant.max_hold if grant.max_hold < inf else self.config.booking_lead
+        times = [window.starts_at - reach for window in self.windows]
+        if grant.replica or grant.request.preemptible:
+            notice = REPLICA_NOTICE_S if grant.replica else 0.0
+            times += [leave_by(grant, window) - notice for window in self.windows if window.booking.maintenance]
+        return min((time + _CLOSING_MARGIN_S for time in times if time + _CLOSING_MARGIN_S > self.now), default=inf)
 
     def in_the_way(self, grant: Grant, places: Sequence[Slot | Assignment]) -> Window | None:
         """Return the first window that forbids the grant to start now at these places, if any does."""

@@ -85,7 +85,8 @@ class Scheduler:
 
     - `_inputs_changed`: a grant's charges or terms, the fleet's capacity, or the future reservations have changed.
     - `State.freed_hosts` is not empty: capacity has been freed.
-    - `Preemptor.wake_at` has come: a possible victim has lost its protection, or a stop that was put off is due.
+    - `Preemptor.wake_at` has come: a possible victim has lost its protection, a stop that was put off is due, or a
+      booking has come too near for a grant that holds a reservation.
     - `_resume_searches_at` has come: the last cycle used up its searches for victims.
 
     A cycle that takes more than `steps_for_cycle` is stopped, and has *overrun*. No other runs here until a shadow

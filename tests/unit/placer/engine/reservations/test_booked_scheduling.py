@@ -358,3 +358,19 @@ def test_an_owner_needs_quota_if_its_borrower_exits_too_late_for_it_to_end_with_
     assert bench.submit("mine", time_limit="1h", wait=True).promised
     bench.at(exit_at)
     assert outcome(bench["mine"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("wide", "lapses_at"),
+    [({"time_limit": "1h"}, HOUR), ({}, 1.5 * HOUR), ({"preemptible": True, "grace": "2m"}, 2 * HOUR - 120)],
+)
+def test_room_is_used_as_soon_as_maintenance_is_too_near_for_the_grant_that_had_reserved_it(wide, lapses_at):
+    bench = booked(settings={"reserve_after": "1m", "booking_lead": "30m"}, maintenance=True)
+    bench.acquire("endless", gpus=1)
+    bench.acquire("wide", gpus=2, wait=True, **wide)
+    bench.until(120)
+    bench.acquire("short", gpus=1, time_limit="30s", wait=True)
+    bench.until(lapses_at - 1)
+    assert bench["short"].state == "pending"
+    bench.until(lapses_at + 2)
+    assert bench["short"].state == "active"
