@@ -136,6 +136,7 @@ class SlotManager:
                 new.append(spec)
                 # Other kinds of slot change nothing on the GPU before they are journalled as ready.
                 must_save |= any(device.isolation in ("mig", "mps") for device in spec.devices)
+        self.suspender.placer_heard.set()
         # A share that has outgrown its claim gets the room before a new slot does, and refused growth is stopped.
         growing = [slot for slot in self.records.values() if slot.spec.max_memory_mib] if new else []
         for gpu in resized | {gpu: None for slot in growing for gpu in self.preparer.gpus_of(slot)}:

@@ -1,7 +1,7 @@
 """Suspends a ready slot's processes into host memory, and resumes them, as `SlotSpec.suspended` asks.
 
 These are the values of `SuspensionRecord.step`. Each is journalled before it begins and is safe to repeat, so an agent
-that starts again goes on from the step that it finds.
+that starts again goes on from the step that it finds. It locks and copies only once it has heard the placer again.
 
     lock         Every process of the slot on the GPU is locked, before any is copied.
     checkpoint   Each is copied to host memory. The step ends once the driver lists none of them on the GPU.
@@ -73,6 +73,7 @@ class Suspender:
         self._memory = SuspensionMemory(machine, attribution, inventory.scopes)
         self._busy: set[str] = set()  # The slots that have a task.
         self._waits: dict[str, str] = {}  # Why a slot's task cannot go on yet, by the slot's id.
+        self.placer_heard = asyncio.Event()  # Set once this process has applied a desired state.
 
     def apply(self, slot: SlotRecord, spec: SlotSpec) -> None:
         """Act on a newer revision of the slot's spec. The caller saves the journal."""
@@ -128,6 +129,13 @@ class Suspender:
 
     async def _take_step(self, slot: SlotRecord) -> None:
         record = slot.suspension
+        is_suspending = _is_wanted(slot) and (record is None or record.step in ("lock", "checkpoint"))
+        if is_suspending and not self.placer_heard.is_set():
+            # The journal's order may be void. On a full disk, its failure is reported without being saved, and the
+            # placer then takes the work to be running.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.placer_heard.wait(), self._config.poll)
+            return
         if record is None:
             await self._begin(slot)
             return

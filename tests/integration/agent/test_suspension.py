@@ -1,12 +1,13 @@
 """The agent suspends and resumes real processes on the simulated driver, whatever fails and whenever it crashes."""
 
 import asyncio
+import errno
 import os
 import signal
 
 import pytest
 
-from gpuslice_agent import suspension_pass
+from gpuslice_agent import journal, suspension_pass
 from gpuslice_agent.journal import LoanRecord
 from gpuslice_agent.slots import suspension
 from gpuslice_shared.base import procs
@@ -175,6 +176,8 @@ async def test_an_agent_that_crashes_at_each_step_goes_on_from_there(rig, monkey
         await reached.wait()
         await rig.start()
         assert rig.agent.inventory.gpus[rig.gpu().uuid].claims.memory_mib == BIG
+        if call in ("Lock", "Checkpoint"):  # A resume goes on even while the placer is away.
+            rig.agent.apply_desired(rig.desired())
     assert ((await settled(rig)).phase, states(rig, processes)) == ("running", {ProcessState.RUNNING})
 
 
@@ -263,3 +266,24 @@ async def test_the_recall_of_a_loan_ends_a_suspended_slot_and_returns_the_gpu(ri
     await eventually(lambda: rig.gpu().loan is None and rig.slot("a").state == "ended")
     assert "returns to Slurm" in rig.slot("a").recalled
     assert (process.poll(), rig.gpu().processes) == (-signal.SIGTERM, ())
+
+
+async def test_an_order_whose_failure_a_full_disk_kept_from_the_journal_is_not_carried_out_later(rig, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    processes = await start(rig, 1000)
+    with monkeypatch.context() as patch:
+        reached, go_on = pause_at(patch, "GetState", after=True)
+        order(rig, suspended=True)
+        await reached.wait()
+        patch.setattr(journal, "write_private", refuse)
+        go_on.set()
+        assert "No space left" in (await settled(rig)).suspension_error
+        await rig.stop()
+    reached, _ = pause_at(monkeypatch, "GetState", after=False)
+    await rig.start()
+    await rig.polls()
+    assert not reached.is_set()
+    order(rig, suspended=False)
+    assert ((await settled(rig)).phase, states(rig, processes)) == ("running", {ProcessState.RUNNING})
