@@ -13,6 +13,7 @@ from gpuslice_placer.engine.lifecycle.clock import Clock
 from gpuslice_placer.engine.model.booking import NO_OWNER, Booking, Owner, owners_of
 from gpuslice_placer.engine.model.config import SchedulerConfig
 from gpuslice_placer.engine.model.records import Grant, Slot
+from gpuslice_placer.engine.queues.reservation import Reservation
 
 # A replica is replaced this long before it must leave for maintenance, so that its replacement can load its model.
 REPLICA_NOTICE_S = 900.0
@@ -185,7 +186,17 @@ class BookingWindows:
                 closed.append(window)
         return closed
 
-    def next_closing(self, grant: Grant) -> float:
+    def next_lapse(self, reservations: Iterable[Reservation]) -> float:
+        """Return when a window may next come too near for a waiting grant with one of these reservations, or infinity.
+
+        That grant then gives up its room and quota without any event, so whoever it has blocked must be tried again.
+        """
+        if not self.windows:
+            return inf
+        waiting = {each.grant.id: each.grant for each in reservations if each.kind in ("pending", "quota")}
+        return min(map(self._next_closing, waiting.values()), default=inf)
+
+    def _next_closing(self, grant: Grant) -> float:
         """Return the next time by which `closed_to` may have another window for a start then, or infinity."""
         reach = grant.max_hold if grant.max_hold < inf else self.config.booking_lead
         times = [window.starts_at - reach for window in self.windows]

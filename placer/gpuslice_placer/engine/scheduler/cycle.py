@@ -89,7 +89,7 @@ class Cycle:
                     self._note_success()
                 if self._steps.used > self._last_search_at:
                     self._searches_left = 0
-        self._wake_when_a_reservation_may_lapse()
+        self._preemptor.wake_by(self._admission.accounts.booked.next_lapse(self._blocked_earlier + self._blocking))
         return self._result()
 
     def _allocate(self, candidate: Candidate) -> bool:
@@ -155,16 +155,6 @@ class Cycle:
         self._candidates.invalidate()
         self._blocked_earlier += self._blocking
         self._blocking = []
-
-    def _wake_when_a_reservation_may_lapse(self) -> None:
-        """Ask for a cycle when a booking comes too near for a grant whose reservation has blocked others.
-
-        That grant then gives up its room without any event, and the room would stay unused until the next.
-        """
-        if booked := self._admission.accounts.booked:
-            blocking = (*self._blocked_earlier, *self._blocking)
-            for grant in {each.grant.id: each.grant for each in blocking if each.kind == "pending"}.values():
-                self._preemptor.wake_by(booked.next_closing(grant))
 
     def _result(self) -> CycleResult:
         moved = self._blocking_reservation_moved()

@@ -1,6 +1,7 @@
 """The return of grants that were suspended while idle. They are not in line, and get only room that nobody wants."""
 
 from collections.abc import Iterable, Iterator
+from math import inf
 
 from gpuslice_placer.engine.admission.admission import Admission
 from gpuslice_placer.engine.cluster.host_bits import bits
@@ -26,6 +27,7 @@ class IdleResumes:
         self._over_limit: dict[QuotaCounter, tuple[int, set[str]]] = {}
         self._held_back: set[str] = set()  # Those that fit, but whose room or quota is reserved or booked.
         self._held_back_at: object = None  # The inputs under which they were last tried.
+        self.wake_at = inf  # When a reservation that holds one of them back may lapse.
 
     def on_change(self, old: GrantAccount | None, new: GrantAccount | None) -> None:
         """Note that a grant's account was opened, replaced or closed."""
@@ -47,6 +49,7 @@ class IdleResumes:
         """Yield those that may resume, the oldest first. The caller resumes each, and syncs, before taking the next."""
         if not self._by_host:
             self._untried, self._held_back, self._over_limit = set(), set(), {}
+            self.wake_at = inf
             return
         accounts = self._accounts
         for counter, (needed, grant_ids) in list(self._over_limit.items()):
@@ -54,8 +57,8 @@ class IdleResumes:
                 self._untried |= grant_ids
                 del self._over_limit[counter]
         inputs = accounts.version, accounts.booked.version, self._admission.future.version
-        if inputs != self._held_back_at:
-            self._held_back_at = inputs
+        if inputs != self._held_back_at or now >= self.wake_at:
+            self._held_back_at, self.wake_at = inputs, inf
             self._untried |= self._held_back
             self._held_back = set()
         entries = [accounts.entries[grant_id] for grant_id in self._untried if grant_id in accounts.entries]
@@ -83,8 +86,12 @@ class IdleResumes:
         with QuotaTransaction(accounts) as transaction:
             book_reservations(transaction, state, reserved, only=state.hosts[name])
             fits = isinstance(place_within_limits(accounts, admission.solver, entry, None), list)
-        if fits and not admission.reserved_quota.check(entry, amounts, now):
-            return True
+        if fits:
+            blocker = admission.reserved_quota.check(entry, amounts, now)
+            if blocker is None:
+                return True
+            reserved = [blocker.reservation] if blocker.reservation else []
+        self.wake_at = min(self.wake_at, accounts.booked.next_lapse(reserved))
         self._held_back.add(entry.grant.id)
         return False
 

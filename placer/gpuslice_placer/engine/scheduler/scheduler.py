@@ -143,8 +143,10 @@ class Scheduler:
 
     @property
     def wake_at(self) -> float:
-        """The time at which a cycle is due even if nothing else happens, or infinity."""
-        return min(self.preemptor.wake_at, self._resume_searches_at) if self.pending and not self.overrun else inf
+        """The time at which `schedule_pending` is due even if nothing else happens, or infinity."""
+        if self.overrun or not self.pending:
+            return inf
+        return min(self.preemptor.wake_at, self._resume_searches_at, self._idle_resumes.wake_at)
 
     def wake(self) -> None:
         """Make a cycle due, because the day plan has changed."""

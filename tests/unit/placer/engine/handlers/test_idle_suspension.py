@@ -1,5 +1,7 @@
 """`suspend_idle_after`: idle suspendable grants give way, keep their state, and come back."""
 
+from math import inf
+
 import pytest
 
 from gpuslice_placer.engine.handlers import resets, suspension
@@ -7,6 +9,7 @@ from gpuslice_placer.engine.lifecycle import idling
 from gpuslice_shared.base.errors import Blocked
 from gpuslice_shared.protocol.messages import DeviceUse, SlotStatus, Use
 from gpuslice_sim.replay.fake_suspender import Copying
+from tests.support.bookings import book
 from tests.support.offline import Bench, node
 
 LIMIT = 600
@@ -190,3 +193,18 @@ def test_the_gpu_of_a_suspended_grant_is_not_reset():
     assert bench["book0"].phase == "suspended"
     with pytest.raises(Blocked, match="has live grants: book0"):
         resets.begin(bench.state, bench.state.hosts["n"].gpus[0], "r1")
+
+
+def test_it_comes_back_as_soon_as_maintenance_is_too_near_for_the_grant_that_had_reserved_its_gpu():
+    bench = Bench(node(2), reserve_after="1m")
+    bench.acquire("endless", gpus=1, preemptible=True)
+    idling.mark_idle(bench.engine.lifecycle, bench.acquire("notebook", suspendable=True, time_limit="10m"), 0)
+    bench.acquire("job", gpus=1)
+    bench.acquire("wide", gpus=2, time_limit="30m", wait=True)
+    bench.until(120)
+    bench.release("job")
+    book(bench, "repair", start="1h", hosts="n", maintenance=True)
+    bench.until(1919)
+    assert bench["notebook"].state == "suspended"
+    bench.until(1922)
+    assert (bench["notebook"].state, bench.engine.scheduler.wake_at) == ("active", inf)

@@ -8,6 +8,7 @@ from gpuslice_placer.engine.handlers import suspension as commands
 from gpuslice_placer.engine.lifecycle.idempotency import Submission
 from gpuslice_placer.engine.shadow.snapshot import Snapshot
 from gpuslice_shared.spec.request import Request
+from tests.support.bookings import book
 from tests.support.offline import SOFT, Bench, node
 from tests.support.shadow import Shadowed
 
@@ -109,6 +110,18 @@ def test_newer_work_of_its_queue_cannot_keep_it_outside_its_quota_for_ever(preem
     bench.acquire("b2", queue="b", hosts="x", wait=True)
     bench.release("b1")
     assert bench.active() == ["a1", "job"]
+
+
+def test_its_room_in_the_quota_is_used_as_soon_as_maintenance_is_too_near_for_it():
+    bench = passed_over_once()
+    bench.acquire("a1", queue="a", hosts="y", wait=True)
+    bench.release("a0")
+    repair = book(bench, "repair", start="30d", hosts="x", maintenance=True)
+    lapses_at = repair.starts_at - bench.engine.config.booking_lead
+    bench.until(lapses_at - 1)
+    assert bench["a1"].state == "pending"
+    bench.until(lapses_at + 2)
+    assert bench["a1"].state == "active"
 
 
 def test_its_room_in_the_quota_is_not_held_against_higher_priorities_or_other_queues():
