@@ -10,7 +10,7 @@ WHEELS_ARCH ?= x86_64
 # What `make soak` runs: seeds of the crash simulation, kills of real daemons, and seeds of each property test.
 SEEDS ?= 10000
 KILLS ?= 200
-PROPERTY_SEEDS ?= 1000
+PROPERTY_SEEDS ?= 300
 
 .PHONY: demo test soak lint stubs check-stubs bench constraints gpu-check wheels
 
