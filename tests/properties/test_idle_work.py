@@ -43,7 +43,8 @@ def test_idle_work_stays_within_every_bound_and_busy_work_is_never_displaced(see
         assert all(grant.idle for grant in guaranteed if grant.outcome == "preempted")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+# In seed 222, a small request is tried before the larger one whose reservation keeps it off a free GPU.
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 222}))
 def test_nobody_waits_for_idle_work(seed):
     """Once the fleet has settled, ending all idle grants lets no waiter start, unless a reservation then moves."""
     for step, (bench, *_) in enumerate(with_idle_work(seed)):

@@ -24,7 +24,7 @@ class Jobs:
         self.latest = {}  # By name, the last record of each grant, ended or not.
         self._after = {}  # By name, the field and the names of the grants for which it waits.
         self._caps = {"s1": 1, "s2": 2}
-        self._nominated = set()  # The jobs that were nominated when a cap changed. They count as running.
+        self._nominated = set()  # The jobs that were nominated when their cap was lowered. They still start.
         self._cancelled, self._starts = set(), Counter()
         self._put, self._state.put = self._state.put, self._checked_put
 
@@ -43,7 +43,9 @@ class Jobs:
         elif kind < 0.9 and self._state.sweeps:
             sweep = chance.choice(list(self._state.sweeps.values()))
             self._caps[sweep.id] = chance.randint(1, 3)
-            self._nominated |= {grant.name for grant in self._state.grants.values() if grant.promised}
+            jobs = self._state.sweep_jobs.get(sweep.key)
+            if jobs and jobs.admitted > self._caps[sweep.id]:
+                self._nominated |= {grant.name for grant in jobs.grants.values() if grant.promised}
             engine.sweeps.set_cap(sweep, self._caps[sweep.id])
         elif active:
             self._end_and_undo(chance.choice(active))

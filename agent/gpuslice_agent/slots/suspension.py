@@ -1,7 +1,7 @@
 """Suspends a ready slot's processes into host memory, and resumes them, as `SlotSpec.suspended` asks.
 
 These are the values of `SuspensionRecord.step`. Each is journalled before it begins and is safe to repeat, so an agent
-that starts again goes on from the step that it finds. It locks and copies only once it has heard the placer again.
+that starts again goes on from the step that it finds. An unfinished suspension first waits for the placer's word.
 
     lock         Every process of the slot on the GPU is locked, before any is copied.
     checkpoint   Each is copied to host memory. The step ends once the driver lists none of them on the GPU.
@@ -113,6 +113,8 @@ class Suspender:
     async def _converge(self, slot: SlotRecord) -> None:
         """Take steps until the slot is as its spec says. A step that raises is tried again after a poll."""
         slot_id = slot.spec.id
+        if self._awaits_placer(slot):
+            log.info("slot %s was being suspended, and that goes on once the placer has repeated its order", slot_id)
         try:
             while self._has_work(slot):
                 try:
@@ -127,12 +129,18 @@ class Suspender:
             self._busy.discard(slot_id)
             self._waits.pop(slot_id, None)
 
+    def _awaits_placer(self, slot: SlotRecord) -> bool:
+        """Whether the slot's unfinished suspension rests only on the journal of an earlier agent.
+
+        That order may be void. On a full disk its failure is reported without being saved, and the placer then takes
+        the work to be running.
+        """
+        is_unfinished = slot.suspension is None or slot.suspension.step in ("lock", "checkpoint")
+        return _is_wanted(slot) and is_unfinished and not self.placer_heard.is_set()
+
     async def _take_step(self, slot: SlotRecord) -> None:
         record = slot.suspension
-        is_suspending = _is_wanted(slot) and (record is None or record.step in ("lock", "checkpoint"))
-        if is_suspending and not self.placer_heard.is_set():
-            # The journal's order may be void. On a full disk, its failure is reported without being saved, and the
-            # placer then takes the work to be running.
+        if self._awaits_placer(slot):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.placer_heard.wait(), self._config.poll)
             return

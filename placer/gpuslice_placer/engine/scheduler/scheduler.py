@@ -67,7 +67,7 @@ class SavedState(NamedTuple):
     unschedulable: list[GrantAccount]
     preemption_failed: list[GrantAccount]
     cycle_is_due: bool
-    protection_ends_at: float
+    preemptor_wake_at: float
     resume_searches_at: float
     restart_searches: bool
 
@@ -419,7 +419,7 @@ class Scheduler:
             unschedulable=pending.marked(pending.unschedulable),
             preemption_failed=pending.marked(pending.preemption_failed) if is_searching else [],
             cycle_is_due=self.overrun or self._inputs_changed or bool(self.state.freed_hosts),
-            protection_ends_at=self.preemptor.wake_at,
+            preemptor_wake_at=self.preemptor.wake_at,
             resume_searches_at=self._resume_searches_at,
             restart_searches=self._restart_searches,
         )
@@ -446,7 +446,7 @@ class Scheduler:
 
     def _restore_searches(self, saved: SavedState) -> None:
         self.pending.preemption_failed[:] = self.pending.mask_of(saved.preemption_failed)
-        self.preemptor.wake_at = saved.protection_ends_at
+        self.preemptor.wake_at = saved.preemptor_wake_at
         self.preemptor.deferrals = saved.deferrals
         self.pending.restore_move_retries(saved.move_retries)
         self._resume_searches_at = saved.resume_searches_at
