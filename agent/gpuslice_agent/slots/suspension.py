@@ -1,7 +1,7 @@
 """Suspends a ready slot's processes into host memory, and resumes them, as `SlotSpec.suspended` asks.
 
 These are the values of `SuspensionRecord.step`. Each is journalled before it begins and is safe to repeat, so an agent
-that starts again goes on from the step that it finds. An unfinished suspension first waits for the placer's word.
+that starts again goes on from the step that it finds. An unfinished suspension first waits for a desired state.
 
     lock         Every process of the slot on the GPU is locked, before any is copied.
     checkpoint   Each is copied to host memory. The step ends once the driver lists none of them on the GPU.

@@ -109,7 +109,7 @@ class IdleRoom:
         hosts = {choice.host.name for choice in found.plan}
         on_same_hosts = [each for each in reservations if any(slot.host in hosts for slot in each.slots)]
         # The reservation is named even if the room is free. A blocker without one would rule out all larger requests,
-        # among them the reservation's own. That may yet be untried, since fair order is not transitive.
+        # among them the one that holds the reservation. It may be untried, since fair order is not transitive.
         return self._admission.check_delay(entry, found.plan, on_same_hosts, now) or self._unless_free_already(found)
 
     def _unless_free_already(self, found: Displacement | Blocker) -> Displacement | Blocker:

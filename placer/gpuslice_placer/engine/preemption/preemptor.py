@@ -41,7 +41,7 @@ class Preemptor:
         self._accounts = admission.accounts
         self.candidates = CandidateIndex(admission.accounts, admission.pending.gpu_numbers)
         self.idle_room = IdleRoom(admission)
-        self.wake_at = inf  # When a candidate that a search left out loses its protection, or a deferral ends.
+        self.wake_at = inf  # When a candidate loses its protection, a deferral ends, or a reservation may lapse.
         self.eligibility = Eligibility(admission, self.candidates, self.wake_by)
         self._search = PlanSearch(admission, self.candidates, self.eligibility)
         self.prospects = ProspectFinder(admission, self.candidates, self.eligibility, self.wake_by)
